@@ -1,0 +1,29 @@
+"""All of torch, with guards that repair or explain its most cryptic errors.
+
+Write ``import safetorch as torch``, call ``safetorch.patch()``, or run
+``python -m safetorch train.py``.
+
+PYTEST_DONT_REWRITE
+"""
+
+from typing import TYPE_CHECKING
+
+from safetorch import _mirror
+from safetorch._errors import RepairWarning as RepairWarning
+from safetorch._errors import SafeTorchError as SafeTorchError
+from safetorch._mode import get_mode as get_mode
+from safetorch._mode import set_mode as set_mode
+from safetorch._mode import strict as strict
+from safetorch._patch import is_patched as is_patched
+from safetorch._patch import load_ipython_extension as load_ipython_extension
+from safetorch._patch import patch as patch
+from safetorch._patch import unload_ipython_extension as unload_ipython_extension
+from safetorch._patch import unpatch as unpatch
+from safetorch._report import report as report
+
+if TYPE_CHECKING:
+    from safetorch._torch_names import *  # noqa: F403
+
+del TYPE_CHECKING
+# torch itself loads on first use, because pytest imports this package in every run.
+_mirror.install(__name__)

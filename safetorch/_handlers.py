@@ -1,0 +1,86 @@
+"""Whether a call stands inside a `try` of its own function that handles the error.
+
+This reads bytecode, so it also works where there is no source.
+"""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+from safetorch._place import MACHINERY, outwards, owners
+
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+_FILLER = ("BUILD_TUPLE", "EXTENDED_ARG", "NOP", "NOT_TAKEN")
+_Name = tuple[bool, list[str]]  # is it a global, and its dotted parts
+
+
+def is_handled(caller: FrameType, kind: type[BaseException]) -> bool:
+    """Look at the calling function and, if that is torch's, at the one that called torch."""
+    for frame in outwards(caller):
+        code = frame.f_code
+        machinery = owners[code.co_filename] is MACHINERY
+        # Further out, torch's handlers only clean up and raise again, as Module.__call__ does.
+        if machinery and frame is not caller:
+            continue
+        if any(issubclass(kind, _resolve(n, frame)) for n in _caught_at(code, frame.f_lasti)):
+            return True
+        if not machinery and code.co_name not in _COMPREHENSIONS:
+            break
+    return False
+
+
+def _resolve(name: _Name, frame: FrameType) -> Any:
+    is_global, (first, *attributes) = name
+    # f_locals makes a snapshot that keeps tensors alive, so it is read only when needed.
+    scopes = (frame.f_globals, frame.f_builtins)
+    for scope in scopes if is_global else (frame.f_locals, *scopes):
+        if first in scope:
+            value = scope[first]
+            for attribute in attributes:
+                value = getattr(value, attribute, ())
+            return value
+    return ()
+
+
+@lru_cache(maxsize=1024)
+def _caught_at(code: CodeType, offset: int) -> list[_Name]:
+    """The names in every `except` clause that covers one instruction."""
+    bytecode: Any = dis.Bytecode(code)
+    names: list[_Name] = []
+    seen = set()
+    while offset not in seen:
+        seen.add(offset)
+        for entry in bytecode.exception_entries:
+            if entry.start <= offset < entry.end:
+                offset = entry.target  # a handler is in turn covered by the next `try` out
+                names += _clauses([step for step in bytecode if step.offset >= offset])
+                break
+    return names
+
+
+def _clauses(handler: list[dis.Instruction]) -> Iterator[_Name]:
+    if handler[0].opname != "PUSH_EXC_INFO":
+        return
+    names: list[_Name] = []
+    next_clause = 0
+    for step in handler[1:]:
+        if step.offset < next_clause or step.opname in _FILLER:
+            continue
+        if step.opname == "POP_TOP" and not names:  # a bare `except:`
+            yield True, ["BaseException"]
+            return
+        if step.opname == "LOAD_ATTR" and names:
+            names[-1][1].append(step.argval)
+        elif step.opname.startswith("LOAD_") and isinstance(step.argval, str):
+            names.append((step.opname == "LOAD_GLOBAL", [step.argval]))
+        elif step.opname == "CHECK_EXC_MATCH":
+            yield from names
+            names = []
+            jumps = (s for s in handler if s.offset > step.offset and "JUMP" in s.opname)
+            next_clause = next(jumps).argval
+        else:  # a `with` block, a `finally` block, or the end of the clauses
+            return

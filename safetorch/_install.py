@@ -1,0 +1,94 @@
+"""Putting the table's guards into torch, and taking them out again."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from safetorch._call import Row
+from safetorch._guard import guard
+from safetorch._rules import history, journal, storage
+from safetorch._switch import PATCH
+from safetorch._table import ROWS
+
+from safetorch._disguise import Detour, stand_in  # isort: skip  (last: it hides all of the above)
+
+# torch keeps one builtin under several of these, and compares them with `is`.
+_NAMESPACES = (torch, torch.nn.functional, getattr(torch._C, "_nn", torch), torch._VF)
+_ABSENT = object()
+
+# Guards are reused, because torch keeps tables of functions by id().
+_made: dict[tuple[str, int], Any] = {}
+_undo: list[Callable[[], None]] = []
+installed: dict[str, Any] = {}  # the stand-ins now in torch, by path
+
+
+def locate(row: Row) -> tuple[Any, str]:
+    """The module or class that holds a row's callable, and its name there."""
+    module, _, dotted = row.path.partition(":")
+    *owners, name = dotted.split(".")
+    return reduce(lambda o, n: getattr(o, n, None), owners, importlib.import_module(module)), name
+
+
+def install() -> None:
+    try:
+        for row in ROWS:
+            _install_row(row)
+    except BaseException:
+        remove()
+        raise
+    PATCH.storage_at_risk = True
+    PATCH.on = True
+    history.begin()
+    storage.look_for_shrunken()
+
+
+def remove() -> None:
+    PATCH.on = PATCH.storage_at_risk = False
+    while _undo:
+        _undo.pop()()
+    installed.clear()
+    journal.forget_all()
+
+
+def _install_row(row: Row) -> None:
+    owner, name = locate(row)
+    original = getattr(owner, name, None)
+    if original is None:  # not in this release of torch
+        return
+    wrap = partial(guard, row, switch=PATCH)
+    key = (row.path, id(original))
+    method = isinstance(owner, type)
+    if Detour.fits(original):
+        if key not in _made or _made[key].plain.__code__ is not original.__code__:
+            _made[key] = Detour(original, wrap)
+        _made[key].install()
+        _undo.append(_made[key].remove)
+        return
+    if key not in _made:
+        _made[key] = stand_in(original, row.path, wrap, method=method)
+    installed[row.path] = _made[key]
+    aliases = [] if method else [n for n in _NAMESPACES if n is not owner]
+    for holder in (owner, *(n for n in aliases if _holds(n, name, original))):
+        _undo.append(partial(_restore, holder, name, vars(holder).get(name, _ABSENT), _made[key]))
+        setattr(holder, name, _made[key])
+
+
+def _holds(namespace: Any, name: str, original: object) -> bool:
+    # Only in-place functions matter in _VF: that is where F.dropout(inplace=True) writes.
+    if namespace is torch._VF:
+        return name.endswith("_") and getattr(namespace, name, None) is original
+    return vars(namespace).get(name) is original
+
+
+def _restore(holder: Any, name: str, before: object, ours: object) -> None:
+    if vars(holder).get(name) is not ours:  # someone has replaced it since, and theirs stays
+        return
+    if before is _ABSENT:
+        delattr(holder, name)
+    else:
+        setattr(holder, name, before)

@@ -1,0 +1,180 @@
+"""The swap: modules that show torch's names, with guards in place of some, and change nothing."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import warnings
+from importlib.machinery import ModuleSpec, PathFinder
+from types import FrameType, ModuleType
+from typing import Any
+
+from safetorch._mode import settings
+from safetorch._switch import PATCH
+
+# The modules that hold guarded names, or lead to one that does. The rest are torch's own.
+MIRRORED = (
+    "torch",
+    "torch.nn",
+    "torch.nn.functional",
+    "torch.nn.modules",
+    "torch.nn.modules.rnn",
+    "torch.nn.utils",
+    "torch.nn.utils.rnn",
+)
+_IMPORT_ATTRIBUTES = ("__name__", "__loader__", "__package__", "__spec__", "__path__", "__file__")
+_own_dict = ModuleType.__dict__["__dict__"].__get__
+
+_reals: dict[ModuleType, ModuleType] = {}  # by mirror
+_substitutes: dict[int, Any] = {}  # mirrors and guards, by the id of what they stand for
+_globals_seen: dict[int, int] = {}
+_files_told: set[str] = set()
+
+
+class Mirror(ModuleType):
+    """Looks each name up in torch anew, so that it follows whatever a program replaces there."""
+
+    def __getattribute__(self, name: str) -> Any:
+        own = _own_dict(self)
+        if name in own:
+            return own[name]
+        if name in ("__class__", "__dict__", "__all__"):
+            return _whole(self, name)
+        if not _reals and _needs_no_torch(name):
+            raise AttributeError(f"module 'safetorch' has no attribute {name!r}")
+        value = getattr(_reals.get(self) or _load(self), name)
+        user = sys._getframe(1)
+        if _globals_seen.get(id(user.f_globals)) != len(user.f_globals):
+            _warn_of_half_swap(user)
+        return _substitutes.get(id(_unpatched(value) if PATCH.on else value), value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = _own_dict(self)
+        if value is sys.modules.get(f"{own['__name__']}.{name}", own):
+            # The import system is binding a submodule. One of torch's is bound in torch already.
+            if value.__name__.startswith("safetorch._"):
+                own[name] = value
+        elif name in own or name in _IMPORT_ATTRIBUTES:
+            own[name] = value
+        else:
+            real = _load(self)
+            from safetorch import _swap
+
+            setattr(real, name, _swap.as_in_torch(value))
+
+    def __delattr__(self, name: str) -> None:
+        if name in _own_dict(self):
+            del _own_dict(self)[name]
+        else:
+            delattr(_load(self), name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(_load(self)), *_own_dict(self)})
+
+
+def _is_ours(child: str) -> bool:
+    return child[0] == "_" and bool(PathFinder.find_spec(child, sys.modules["safetorch"].__path__))
+
+
+def _needs_no_torch(name: str) -> bool:
+    """True for our own modules, and for what tools ask of every entry in sys.modules."""
+    if name.startswith("__"):
+        return name not in ("__version__", "__config__", "__future__")
+    return _is_ours(name)
+
+
+def _unpatched(value: Any) -> Any:
+    return sys.modules["safetorch._disguise"].unwrapped(value)
+
+
+def _whole(mirror: Mirror, name: str) -> Any:
+    if name == "__class__":
+        return Mirror
+    own = _own_dict(mirror)
+    real = _load(mirror)
+    if name == "__all__":
+        return getattr(real, name, None) or [n for n in vars(real) if not n.startswith("_")]
+    return {key: _substitutes.get(id(value), value) for key, value in vars(real).items()} | own
+
+
+def _load(mirror: ModuleType) -> ModuleType:
+    """Import torch and build the guards, on first use. Returns the module behind a mirror."""
+    if not _reals:
+        settings()
+        from safetorch import _swap
+
+        reals = {}
+        for name in MIRRORED:
+            real = importlib.import_module(name)
+            made = sys.modules["safetorch"] if name == "torch" else Mirror("safe" + name)
+            if name != "torch":
+                own = _own_dict(made)
+                own.update(__doc__=real.__doc__, __spec__=ModuleSpec("safe" + name, _Finder()))
+            reals[made] = real
+            _substitutes[id(real)] = made
+        del _substitutes[id(sys.modules["torch"])]
+        _swap.fill(_substitutes)
+        _reals.update(reals)
+    return _reals[mirror]
+
+
+def _warn_of_half_swap(user: FrameType) -> None:
+    """Tell a file that swaps `torch` but takes layers or functionals from plain torch."""
+    names = user.f_globals
+    if len(_globals_seen) > 10_000:
+        _globals_seen.clear()
+    _globals_seen[id(names)] = len(names)
+    file = user.f_code.co_filename
+    if PATCH.on or names.get("torch") is not sys.modules["safetorch"] or file in _files_told:
+        return
+    edits = []
+    for alias, value in list(names.items()):
+        if id(value) in _substitutes and not alias.startswith("_"):
+            is_module = isinstance(value, ModuleType)
+            path = value.__name__ if is_module else sys.modules["safetorch._swap"].paths[id(value)]
+            parent, _, name = path.rpartition(".")
+            rename = "" if alias == name else f" as {alias}"
+            edits.append((alias, f"from safe{parent} import {name}{rename}"))
+    if edits and settings()["mode"] != "off":
+        _files_told.add(file)
+        aliases, lines = (", ".join(column) for column in zip(*edits, strict=True))
+        message = (
+            f"safetorch: this file swaps torch but takes {aliases} from plain torch, so the RNN"
+            " layers (nn.LSTM, nn.GRU and the rest) and functions that it gets there are"
+            f" unguarded\n  fix: write {lines}, or call safetorch.patch()"
+        )
+        warnings.warn_explicit(message, UserWarning, file, user.f_lineno)
+
+
+class _Finder:
+    """Answers `import safetorch.x.y` with torch's module, which must never run a second time."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith("safetorch.") or _is_ours(name.split(".")[1]):
+            return None
+        real = name.removeprefix("safe")
+        if real not in sys.modules and importlib.util.find_spec(real) is None:
+            return None
+        return ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        _load(sys.modules["safetorch"])
+        real = importlib.import_module(placeholder.__name__.removeprefix("safe"))
+        sys.modules[placeholder.__name__] = _substitutes.get(id(real), real)
+        # Importing a submodule binds it on its package. Where torch has bound a function of the
+        # same name there (nn.parallel.data_parallel), it must find the import already done.
+        for name, value in list(vars(real).items()):
+            child = sys.modules.get(f"{real.__name__}.{name}")
+            if child is not None and child is not value:
+                sys.modules[f"{placeholder.__name__}.{name}"] = child
+
+
+def install(package: str) -> None:
+    sys.modules[package].__class__ = Mirror
+    sys.meta_path.insert(0, _Finder())
+    if "_pytest" not in sys.modules:  # pytest imports us unasked; there a bad value waits for use
+        settings()

@@ -1,0 +1,92 @@
+"""Where in the user's program something happened."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+MACHINERY, LIBRARY, USER = "machinery", "library", "user"
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_LONGEST_SOURCE = 160
+
+
+class _Owners(dict[str, str]):
+    """Whose code each file holds. Machinery is torch, safetorch and the standard library."""
+
+    def __missing__(self, file: str) -> str:
+        packages = (sys.modules[name].__path__[0] + os.sep for name in ("torch", "safetorch"))
+        if file.startswith((*packages, "<frozen ", "<eval_with_key>")):
+            owner = MACHINERY
+        elif {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+            owner = LIBRARY
+        else:
+            owner = MACHINERY if file.startswith(_STANDARD_LIBRARY) else USER
+        self[file] = owner
+        return owner
+
+
+owners = _Owners()
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelled out, so that it cannot drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+class Place(NamedTuple):
+    """One call site. It holds code and no frame, so it keeps nothing of the user's alive."""
+
+    code: CodeType
+    offset: int
+    line: int
+    library: Place | None = None  # the installed package's line that the user's line led to
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def cell(self) -> str | None:
+        """IPython's name for the cell, such as "Cell In[3]"."""
+        try:
+            return " ".join(
+                sys.modules["IPython"].get_ipython().compile.format_code_name(self.file)
+            )
+        except (KeyError, AttributeError, TypeError):
+            return None
+
+    def __str__(self) -> str:
+        return printable(
+            f"{self.cell}, line {self.line}" if self.cell else f"{self.file}:{self.line}"
+        )
+
+    def with_source(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        if len(source) > _LONGEST_SOURCE:
+            source = source[:_LONGEST_SOURCE] + "..."
+        return f"{self}: {printable(source)}" if source else str(self)
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_place(start: FrameType) -> Place:
+    """The innermost line of the user's own code, or the nearest thing to one."""
+    library = None
+    frame: FrameType | None = start
+    while frame is not None:
+        code = frame.f_code
+        owner = owners[code.co_filename]
+        if owner is USER:
+            return Place(code, frame.f_lasti, frame.f_lineno or 0, library)
+        if owner is LIBRARY and library is None:
+            library = Place(code, frame.f_lasti, frame.f_lineno or 0)
+        frame = frame.f_back
+    return library or Place(start.f_code, start.f_lasti, start.f_lineno or 0)

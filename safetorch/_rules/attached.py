@@ -1,0 +1,69 @@
+"""What autograd forbids at once: some writes, inference tensors, NumPy and deepcopy."""
+
+from __future__ import annotations
+
+from safetorch._call import Call
+from safetorch._finding import Finding, rule
+from safetorch._place import outwards, printable
+
+
+@rule("illegal-write", r"leaf Variable that requires grad")
+def write_to_leaf(call: Call) -> Finding:
+    target = "a view of a leaf" if "view of a leaf" in call.message else "a leaf"
+    return Finding(
+        f"this writes in place to {target}: a tensor, such as a parameter, that collects gradients",
+        "to update or initialise it, put the write under `with torch.no_grad():`; if it is a step"
+        " of the computation, write it out of place (y = x + d) or on x.clone()",
+    )
+
+
+@rule(
+    "illegal-write",
+    r"is a view and (is being|its base .* has been) modified inplace|A view was created",
+)
+def write_to_special_view(call: Call) -> Finding:
+    if "multiple views" in call.message:
+        return Finding(
+            "this writes in place to an output of chunk, split or unbind, or to a row from a for loop",
+            "write it out of place (part = part.clamp(...)); to change the whole tensor, take the"
+            " part by indexing (x[i], x[:, :n])",
+        )
+    return Finding(
+        "this writes in place to a view made under no_grad, in inference mode or by a custom Function",
+        "clone() the view first, or make the view and the write in the same grad mode",
+    )
+
+
+@rule("inference-tensor", r"[Ii]nference tensor")
+def inference_tensor(call: Call) -> Finding:
+    use = "written to outside it" if "Inplace" in call.message else "used for training"
+    return Finding(
+        f"a tensor made under inference_mode cannot be {use}",
+        "make it under torch.no_grad() instead, or use tensor.clone() outside the block",
+    )
+
+
+@rule("attached-tensor", r"Can't call numpy\(\) on Tensor that requires grad")
+def to_numpy(call: Call) -> Finding:
+    return Finding(
+        "a tensor that is part of a graph is being converted to NumPy",
+        "for logging or plotting, use tensor.detach().cpu().numpy(), or store loss.item(); to"
+        " train through this step, do it with torch functions",
+        ["not detached for you: no gradient flows through NumPy, and that may not be meant"],
+    )
+
+
+@rule("attached-tensor", r"Only Tensors created explicitly by the user")
+def deep_copy(call: Call) -> Finding:
+    # The frames of copy.deepcopy hold the way from the copied object down to the tensor.
+    keys = [
+        str(frame.f_locals.get("key"))
+        for frame in outwards(call.caller)
+        if frame.f_code.co_name in ("_deepcopy_dict", "_reconstruct") and "key" in frame.f_locals
+    ]
+    path = ".".join(key for key in reversed(keys) if key not in ("_modules", "_buffers"))
+    holder = f"`{printable(path)}`" if path else "a tensor"
+    return Finding(
+        f"deepcopy cannot copy {holder}, which is an activation still attached to its graph",
+        "store it with .detach(), or delete it before copying; to save weights, copy state_dict()",
+    )

@@ -1,0 +1,120 @@
+"""When a cast keeps the data, and how to write it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from safetorch._call import Call
+from safetorch._finding import Change, Finding, Repair
+from safetorch._tensors import dtype_name, first_where
+
+DTYPE_ERRORS = (
+    r"(?i)dtype|scalar ?type|type .*should be the same|not implemented for '|Long|floating point"
+    r"|can't be cast|boolean|bool tensor|Integral inputs|mkldnn|could not create a primitive"
+    r"|Expected tensor for argument"
+)
+_METHODS = {
+    torch.float32: "float()",
+    torch.float64: "double()",
+    torch.float16: "half()",
+    torch.bfloat16: "bfloat16()",
+    torch.int64: "long()",
+    torch.bool: "bool()",
+}
+Refusal = tuple[str, str]  # why the cast is not made, and what to do instead
+
+
+def method(dtype: torch.dtype) -> str:
+    return "." + _METHODS.get(dtype, f"to({dtype})")
+
+
+def is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def exact_limit(dtype: torch.dtype) -> int:
+    """From this magnitude on, the float type no longer tells neighbouring integers apart."""
+    return int(2 / torch.finfo(dtype).eps)
+
+
+def refusal(tensor: Tensor, dtype: torch.dtype) -> Refusal | None:
+    """Why this cast would lose data, or None if it would at most round."""
+    tensor = tensor.detach()
+    if tensor.is_complex() and not dtype.is_complex:
+        return "a cast would drop the imaginary part", "take .abs(), .real or view_as_real()"
+    if tensor.numel() == 0:
+        return None
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return _refusal_to_integers(tensor, dtype)
+    if is_integer(tensor):
+        lost = tensor.to(dtype).real.to(tensor.dtype) != tensor
+        lost |= tensor.to(dtype).isinf()
+        why = "cannot be held exactly by"
+    else:
+        largest = torch.finfo(dtype).max
+        if largest >= torch.finfo(tensor.dtype).max or tensor.abs().max().item() <= largest:
+            return None
+        lost, why = tensor.to(dtype).isinf() & tensor.isfinite(), "overflows"
+    if not lost.any():
+        return None
+    fix = "shift or scale the data into range first, or work in a wider type with .double()"
+    return f"{first_where(lost, tensor)} {why} {dtype_name(dtype)}", fix
+
+
+def _refusal_to_integers(tensor: Tensor, dtype: torch.dtype) -> Refusal | None:
+    if dtype == torch.bool:
+        other = (tensor != 0) & (tensor != 1)
+        fix = "say which entries are meant with a comparison, such as mask != 0"
+        return (f"{first_where(other, tensor)} is neither 0 nor 1", fix) if other.any() else None
+    if tensor.is_floating_point():
+        fractional = (tensor != tensor.round()) | tensor.isinf()
+        if fractional.any():
+            fix = "check that this is the right tensor and unscaled, or round it as you mean to"
+            return f"{first_where(fractional, tensor)} is a fraction, not a whole number", fix
+        coarse = tensor.abs() >= exact_limit(tensor.dtype)
+        if coarse.any():
+            why = f"{dtype_name(tensor.dtype)} is too narrow to have held it exactly"
+            fix = "keep these numbers as integers (int64) from the start"
+            return f"{first_where(coarse, tensor)} may have been rounded: {why}", fix
+    wide = tensor.long()
+    lost = (wide.to(dtype).long() != wide) | (wide.double() != tensor.double())
+    if lost.any():
+        return f"{first_where(lost, tensor)} does not fit {dtype_name(dtype)}", "use a wider type"
+    return None
+
+
+def pixel_refusal(tensor: Tensor, dtype: torch.dtype) -> Refusal | None:
+    if tensor.dtype != torch.uint8:
+        return None
+    fix = f"scale pixels with x{method(dtype)} / 255; if they are plain counts, x{method(dtype)}"
+    return "uint8 usually means pixels from 0 to 255, which need scaling as well as a cast", fix
+
+
+def cast_or_explain(
+    call: Call,
+    wrong: Iterable[tuple[str, Tensor]],
+    dtype: torch.dtype,
+    need: str,
+    refused: Refusal | None = None,
+) -> Finding | None:
+    """Repair by casting the tensors in `wrong`, unless that would lose data or is `refused`."""
+    wrong = list(wrong)
+    if not wrong:
+        return None
+    names = list(dict.fromkeys(name for name, _ in wrong))
+    given = " and ".join(dict.fromkeys(f"{dtype_name(t.dtype)} `{name}`" for name, t in wrong))
+    for _, tensor in wrong:
+        refused = refused or refusal(tensor, dtype)
+    if refused:
+        what = f"{call.title_in_model()} was given {given}, but {need}"
+        return Finding(what, refused[1], [f"not cast: {refused[0]}"])
+    code = "{}" + method(dtype)
+    changes = [Change(name, tensor, lambda old: old.to(dtype), code) for name, tensor in wrong]
+    return Finding(
+        f"{call.title} was given {given}, but {need}",
+        "pass " + " and ".join(map(code.format, names)),
+        repair=Repair(f"cast a copy to {dtype_name(dtype)}", changes),
+    )

@@ -1,0 +1,165 @@
+"""Data of the wrong dtype: layer inputs, written values, masks and means."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safetorch._call import Args, Call, Followup, Kwargs
+from safetorch._finding import Finding, rule
+from safetorch._internals import in_autocast
+from safetorch._rules.casts import (
+    DTYPE_ERRORS,
+    Refusal,
+    cast_or_explain,
+    is_integer,
+    pixel_refusal,
+)
+from safetorch._tensors import PLAIN, dtype_name
+
+DATA = ("input", "input1", "input2", "hx", "query", "key", "value", "src", "tgt", "memory")
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def weights_of(call: Call) -> list[Tensor]:
+    layer = call.get("self")
+    if not isinstance(layer, nn.Module):
+        return [tensor for _, tensor in call.tensors("weight", "bias", "running_mean")]
+    # Norm layers inside a low-precision model are often kept in float32.
+    parts = (part for part in layer.modules() if not isinstance(part, nn.LayerNorm))
+    return [weight for part in parts for weight in part.parameters(recurse=False)]
+
+
+@rule("input-dtype", DTYPE_ERRORS)
+def layer_input(call: Call) -> Finding | None:
+    dtypes = {weight.dtype for weight in weights_of(call)}
+    if len(dtypes) > 1:
+        found = " and ".join(sorted(map(dtype_name, dtypes)))
+        what = f"the weights of {call.title_in_model()} are a mixture of {found}"
+        return (
+            Finding(what, "convert the whole model, as with model.float()") if call.kind else None
+        )
+    dtype = dtypes.pop()
+    legal = _AUTOCAST_DTYPES if in_autocast() and dtype in _AUTOCAST_DTYPES else (dtype,)
+    wrong = [(name, tensor) for name, tensor in call.tensors(*DATA) if tensor.dtype not in legal]
+    if not wrong or not (dtype.is_floating_point or dtype.is_complex):
+        return None
+    refused = next(filter(None, (pixel_refusal(tensor, dtype) for _, tensor in wrong)), None)
+    if call.kind and (not call.row.retries or _dropout_may_have_run(call, wrong)):
+        refused = "part of the layer has already run", f"convert the input with .to({dtype})"
+    finding = cast_or_explain(call, wrong, dtype, f"its weights are {dtype_name(dtype)}", refused)
+    if finding is None or (call.kind is None and finding.repair is None):
+        return None  # torch will fail by itself, and that error gets the explanation
+    return finding._replace(kind=RuntimeError)
+
+
+def _dropout_may_have_run(call: Call, wrong: list[tuple[str, Tensor]]) -> bool:
+    """An LSTM reads c last. Over one time step, it can get as far as its second layer."""
+    layer, sequence = call.get("self"), call.get("input")
+    if not (isinstance(layer, nn.LSTM) and layer.training and layer.dropout):
+        return False
+    if any(name != "hx" or tensor is call.get("hx")[0] for name, tensor in wrong):
+        return False
+    if not isinstance(sequence, Tensor):
+        return len(sequence.batch_sizes) == 1
+    return sequence.size(1 if layer.batch_first and sequence.dim() == 3 else 0) == 1
+
+
+def check_transformer_input(args: Args, kwargs: Kwargs) -> Followup | None:
+    """A Transformer cannot be retried: by the time it fails, dropout and hooks may have run."""
+    layer = args[0]
+    while "self_attn" not in layer._modules:
+        layer = next(iter(layer._modules.values()))
+    weight = layer._modules["self_attn"]._parameters["in_proj_weight"]
+    for data in (*args[1:3], *map(kwargs.get, ("src", "tgt", "memory"))) if kwargs else args[1:3]:
+        if isinstance(data, Tensor) and data.dtype is not weight.dtype:
+            return (layer_input, None) if _is_stock(args[0], weight) else None
+    return None
+
+
+def _is_stock(layer: nn.Module, weight: Any) -> bool:
+    """Is torch sure to fail? A hook or a replaced part might convert the input on the way."""
+    parts = [part for part in layer.modules() if part is not layer]
+    return type(weight) in PLAIN and all(
+        type(part).__module__.startswith("torch.nn.") and not part._forward_pre_hooks
+        for part in parts
+    )
+
+
+@rule("input-dtype", r"query, key, and value to have the same dtype")
+def attention_inputs(call: Call) -> Finding | None:
+    given = ", ".join(
+        f"{dtype_name(t.dtype)} {n}" for n, t in call.tensors("query", "key", "value")
+    )
+    fix = "convert them to the dtype that the model works in, as with .float()"
+    return Finding(f"{call.title} needs one dtype, but was given {given}", fix)
+
+
+@rule("value-dtype", DTYPE_ERRORS)
+def written_values(call: Call) -> Finding | None:
+    target = call.get("input")
+    values = call.tensors("values", "src", "source")
+    wrong = [(name, tensor) for name, tensor in values if tensor.dtype != target.dtype]
+    refused = None
+    assigns = call.row.name.endswith("__setitem__")
+    if is_integer(target) and any(
+        not is_integer(tensor) and (tensor.requires_grad or not assigns) for _, tensor in wrong
+    ):
+        fix = "give the target a float dtype, as with torch.zeros(size, dtype=values.dtype)"
+        refused = "an integer target would lose fractions and gradients", fix
+    need = f"the tensor it writes to is {dtype_name(target.dtype)}"
+    return cast_or_explain(call, wrong, target.dtype, need, refused)
+
+
+@rule("mean-dtype", r"mean\(\): .*(dtype|floating)")
+def mean_of_integers(call: Call) -> Finding | None:
+    tensor = call.get("input")
+    if not is_integer(tensor) or call.get("dtype") is not None or call.get("out") is not None:
+        return None
+    return cast_or_explain(call, [("input", tensor)], torch.float32, "it averages only floats")
+
+
+@rule("mask-dtype", r"(?i)mask.*(bool|dtype)|bool.*mask")
+def boolean_mask(call: Call) -> Finding | None:
+    wrong = [(name, mask) for name, mask in call.tensors("mask") if mask.dtype != torch.bool]
+    return cast_or_explain(call, wrong, torch.bool, "a mask must be bool")
+
+
+def _masks(call: Call) -> list[tuple[str, Tensor]]:
+    return [(name, mask) for name, mask in call.tensors() if name.endswith("mask")]
+
+
+@rule("mask-meaning", DTYPE_ERRORS + r"|only bool and floating")
+def integer_attention_mask(call: Call) -> Finding | None:
+    for name, mask in _masks(call):
+        if is_integer(mask) and mask.dtype != torch.bool:
+            meaning = "take part" if call.get("self") is None else "be ignored"
+            return Finding(
+                f"{call.title_in_model()} was given {dtype_name(mask.dtype)} `{name}`, but a mask"
+                " must be bool or float",
+                f"pass {name} == 0 or {name} == 1, whichever marks what should {meaning}",
+                ["not cast: a tokenizer marks real tokens with 1, other code marks padding with 1"],
+            )
+    return None
+
+
+@rule("mask-dtype", DTYPE_ERRORS)
+def attention_mask(call: Call) -> Finding | None:
+    masks = _masks(call)
+    query = call.tensor("query")
+    if query is None or not query.is_floating_point():
+        return None
+    wrong = [(n, m) for n, m in masks if m.is_floating_point() and m.dtype != query.dtype]
+    refused = next(filter(None, (_flag_refusal(mask) for _, mask in wrong)), None)
+    return cast_or_explain(
+        call, wrong, query.dtype, f"its query is {dtype_name(query.dtype)}", refused
+    )
+
+
+def _flag_refusal(mask: Tensor) -> Refusal | None:
+    if ((mask == 0) | (mask == 1)).all() and mask.any():
+        why = "a float mask is added to the scores, so zeros and ones would mask nothing"
+        return why, "pass a bool mask, or a float one of 0 and -inf"
+    return None

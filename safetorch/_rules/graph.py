@@ -1,0 +1,63 @@
+"""Reading the autograd graph, without recursion and without running anyone's hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from safetorch._internals import (
+    SEES_SAVED_TENSORS,
+    Node,
+    raw_slots,
+    slot_names,
+    unpack_error,
+)
+
+FREED, OUTDATED, LIVE = "freed", "outdated", "live"
+
+
+def roots_of(outputs: Iterable[Any]) -> list[Node]:
+    """The nodes of tensors, or of gradient edges."""
+    nodes = (out.node if isinstance(out, tuple) else out.grad_fn for out in outputs)
+    return [node for node in nodes if node is not None]
+
+
+def is_leaf(node: Node) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def walk(roots: Iterable[Node], since: int = 0) -> Iterator[Node]:
+    """Each node once, nearest first, leaving out leaves and nodes numbered below `since`."""
+    queue = list(roots)
+    seen = set(queue)
+    for node in queue:
+        if since and node._sequence_nr() < since:
+            continue
+        yield node
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                if not is_leaf(child):
+                    queue.append(child)
+
+
+def condition(node: Node) -> str | None:
+    """The state of what a node has saved, or None if it saved nothing.
+
+    Without SEES_SAVED_TENSORS this runs unpack hooks, so the caller must know there are none.
+    """
+    state = None
+    for name in slot_names(type(node)):
+        try:
+            slots = raw_slots(node, name)
+        except RuntimeError:
+            return FREED
+        if SEES_SAVED_TENSORS and any(slot.unpack_hook is not None for slot in slots):
+            state = LIVE
+        elif error := unpack_error(node, name):
+            return OUTDATED if "inplace operation" in error else FREED
+        elif SEES_SAVED_TENSORS:
+            state = LIVE if any(slot.data is not None for slot in slots) else state
+        elif getattr(node, "_saved_" + name, None) is not None:
+            state = LIVE
+    return state

@@ -1,0 +1,56 @@
+"""Where the last few backward passes and optimizer steps were made, for later messages."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import deque
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from safetorch._call import Args, Kwargs
+from safetorch._internals import next_sequence_number
+from safetorch._place import Place, user_place
+
+
+class Backward(NamedTuple):
+    place: Place
+    sequence_number: int  # nodes made before it have lower numbers
+    root_number: int
+    root: weakref.ref[Tensor] | None
+
+
+class _Clock:
+    __slots__ = ("backward_at", "ticks")
+
+    def __init__(self) -> None:
+        self.ticks = 0  # while this stands still, under patch(), no graph has been spent
+        self.backward_at = 0  # the sequence number at the last backward that freed its graph
+
+
+clock = _Clock()
+backwards: deque[Backward] = deque(maxlen=32)  # only those that freed their graph
+steps: dict[int, tuple[weakref.ref[Any], Place]] = {}  # each optimizer's last step
+
+
+def begin() -> None:
+    clock.ticks += 1
+    backwards.clear()
+    steps.clear()
+
+
+def note_backward(first_output: Any) -> None:
+    clock.backward_at = number = next_sequence_number()
+    node = getattr(first_output, "grad_fn", None)
+    if node is not None:
+        place = user_place(sys._getframe(3))
+        backwards.append(Backward(place, number, node._sequence_nr(), weakref.ref(first_output)))
+
+
+def note_step(args: Args, kwargs: Kwargs) -> None:
+    clock.ticks += 1
+    key = id(args[0])
+    known = steps.get(key)
+    reference = known[0] if known else weakref.ref(args[0], lambda _: steps.pop(key, None))
+    steps[key] = reference, user_place(sys._getframe(2))

@@ -1,0 +1,126 @@
+"""Indices of the wrong dtype, or out of range."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from safetorch._call import Args, Call, Followup, Kwargs
+from safetorch._finding import Finding, rule
+from safetorch._internals import is_capturing
+from safetorch._mode import mode_for
+from safetorch._rules.casts import DTYPE_ERRORS, cast_or_explain, is_integer
+from safetorch._tensors import first_where, shape, tensors_in
+
+RANGE_ERRORS = (
+    r"out of (bounds|range)|smaller than num_classes|must be non-negative|Invalid index|INDICES"
+)
+_CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
+
+
+def _index_name(call: Call) -> str:
+    if call.row.name in _CLASS_LOSSES:
+        return "target"
+    return next((name for name in ("index", "indices") if name in call.parameters), "input")
+
+
+@rule("index-dtype", DTYPE_ERRORS + r"|used as indices|only applicable to index tensor")
+def wrong_dtype(call: Call) -> Finding | None:
+    name = _index_name(call)
+    legal: tuple[torch.dtype, ...] = (torch.int64,)
+    if name == "indices":  # between square brackets these two are masks
+        legal += (torch.int32, torch.bool, torch.uint8)
+    wrong = [(name, index) for _, index in call.tensors(name) if index.dtype not in legal]
+    # Many operators take int32 too, and then the complaint is about another argument.
+    if all(index.dtype == torch.int32 for _, index in wrong) and not any(
+        word in call.message for word in ("int64", "Long", "long")
+    ):
+        return None
+    refused = None
+    if call.row.name != "one_hot" and any(index.dtype == torch.bool for _, index in wrong):
+        fix = "to select where it is True, use tensor[mask]; for positions 0 and 1, mask.long()"
+        refused = "a bool tensor may be meant as a mask", fix
+    return cast_or_explain(call, wrong, torch.int64, "indices must be int64", refused)
+
+
+def _valid_range(call: Call) -> tuple[int, str]:
+    """How many values an index can take, and why."""
+    name = call.row.name
+    if name == "one_hot":
+        count = call.get("num_classes", -1)
+        return (
+            (count, f"num_classes is {count}")
+            if count >= 0
+            else (2**63 - 1, "classes count from 0")
+        )
+    if name.startswith("embedding"):
+        return len(call.get("weight")), f"the table has {len(call.get('weight'))} rows"
+    source = call.get("input")
+    if name in _CLASS_LOSSES:
+        count = source.size(1 if source.dim() > 1 else 0)
+        return count, f"the input of shape {shape(source)} has {count} classes"
+    count = source.size(call.get("dim")) if source.dim() else 1
+    return count, f"dimension {call.get('dim')} of the input {shape(source)} has size {count}"
+
+
+def _finding(call: Call, index: Tensor, low: int, count: int, why: str) -> Finding | None:
+    is_loss = call.row.name in _CLASS_LOSSES
+    outside = (index < low) | (index > count - 1)
+    if is_loss and "ignore_index" in call.parameters:
+        outside &= index != call.get("ignore_index", -100)
+    if not outside.any():
+        return None
+    value = index[outside][0].item()
+    if is_loss and (value < 0 or value == 255):
+        fix = f"if {value} marks padding or unlabelled items, pass ignore_index={value}"
+    elif value < 0:
+        fix = (
+            f"negative indices do not wrap here; if {value} marks padding to ignore, use"
+            " index.clamp(min=0) and mask those results out"
+        )
+    elif value == count:
+        fix = (
+            f"indices count from 0: subtract 1 if yours count from 1, or make room for {count + 1}"
+        )
+    else:
+        fix = "renumber the values to count from 0 without gaps, or make room for the largest"
+    valid = f"valid ones run from {low} to {count - 1}" if count < 2**62 else "none may be negative"
+    return Finding(
+        f"{call.title_in_model()} was given {'class' if is_loss else 'index'}"
+        f" {first_where(outside, index)}, but {valid}",
+        fix,
+        [why, f"{int(outside.sum())} of {index.numel()} values are out of range"],
+        kind=IndexError,
+    )
+
+
+@rule("index-range", RANGE_ERRORS)
+def out_of_range(call: Call) -> Finding | None:
+    index = call.tensor(_index_name(call))
+    if index is None or index.dtype not in (torch.int64, torch.int32, torch.uint8):
+        return None
+    count, why = _valid_range(call)
+    wraps = "index_fill" in call.row.name
+    return _finding(call, index.long(), -count if wraps else 0, count, why)
+
+
+@rule("index-range", r"out of bounds for dimension")
+def assigned_out_of_range(call: Call) -> Finding | None:
+    """Between square brackets, torch's message already says which dimension it is."""
+    count = int(call.message.rpartition("size")[2].split()[0])
+    value = int(call.message.split("index")[1].split()[0])
+    why = f"the tensor has shape {shape(call.get('input'))}"
+    for index in (*tensors_in(call.get("indices")), torch.tensor(value)):
+        if is_integer(index) and (index == value).any():
+            return _finding(call, index, -count, count, why)
+    return None
+
+
+def check_before_launch(args: Args, kwargs: Kwargs) -> Followup | None:
+    """On an accelerator a bad index ruins the context. Looking first costs a synchronisation."""
+    first = args[0] if args else next(tensors_in(kwargs))
+    if not isinstance(first, Tensor) or first.is_cpu or first.is_meta:
+        return None
+    if mode_for("index-range") != "strict" or is_capturing(first):
+        return None
+    return out_of_range, None

@@ -1,0 +1,275 @@
+"""A record of in-place writes to tensors that autograd may have saved, with the old values.
+
+Old values are kept only when something else holds the tensor, and only for the part written.
+A journal belongs to a storage and dies with it; a saved tensor keeps its storage alive.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from safetorch import _internals
+from safetorch._call import Args, Check, Followup, Kwargs
+from safetorch._internals import COUNTS_HOLDERS, next_sequence_number, storage_holders
+from safetorch._mode import mode_for
+from safetorch._place import Place, user_place
+from safetorch._rules.history import clock
+from safetorch._tensors import PLAIN, bytes_needed, share_storage
+
+BUDGET = 2**30  # bytes of old values, for the whole process
+SMALL_BUDGET = 2**26  # masks, indices and inputs are kept only while the total is below this
+_ENTRY_BYTES = 1024  # charged for each write, so that many tiny ones are bounded too
+_LIFETIME = 2  # in training steps
+
+RESHAPING = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_")
+REPLACING = ("resize_", "resize_as_", "set_", "as_strided_")
+
+# Why a write's old values were not kept.
+PARAMETER = "it changed a parameter"
+UNTRACKED = "it was made under no_grad, or through an alias such as detach() or .data"
+OVER_BUDGET = "the old values did not fit in the memory budget"
+UNSUPPORTED = "its old values cannot be restored exactly on this tensor or release of torch"
+
+
+class Geometry(NamedTuple):
+    dtype: torch.dtype
+    offset: int
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Geometry:
+        return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    def over(self, storage: torch.UntypedStorage) -> Tensor:
+        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return _internals.RawTensor.set_(blank, storage, self.offset, self.size, self.stride)  # type: ignore[no-any-return]
+
+
+class Write:
+    """One write. It takes the tensor's version counter from `before` to `after`."""
+
+    after: int
+    region: Geometry
+    index: Any = None  # which elements of the region, if not all
+    old: Tensor | None = None
+    covers_storage = False
+    reshaped: int | None = None  # the tensor whose shape it changed, in place of any values
+    outside_graph: int | None = None  # the tensor written, if it needs no gradient
+    lost = ""  # why it cannot be undone
+    cost = 0
+
+    def __init__(self, target: Tensor, place: Place) -> None:
+        self.place, self.before, self.shape = place, target._version, target.shape
+        self.sequence_number, self.step = next_sequence_number(), _tally.steps
+        self.grad_enabled = is_grad_enabled()
+
+
+class _Tally:
+    kept_bytes = 0
+    steps = 0
+    lock = threading.RLock()
+
+
+_tally = _Tally()
+
+
+class Journal:
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        key = storage._cdata
+        self.storage = weakref.ref(storage, lambda _: _forget(key))
+        self.undoable: list[Write] = []
+        self.recent: deque[Write] = deque(maxlen=16)  # those that cannot be undone
+
+    def drop_values(self, count: int | None = None) -> None:
+        with _tally.lock:
+            dropped = self.undoable[:count]
+            del self.undoable[:count]
+            _tally.kept_bytes -= sum(write.cost for write in dropped)
+            if not self.undoable:
+                restorable.discard(self)
+        for write in dropped[-16:]:  # its line can still be named
+            write.old = write.index = None
+            write.lost = write.lost or "its old values were let go after an earlier backward"
+            self.recent.append(write)
+
+
+journals: dict[int, Journal] = {}  # by storage address
+restorable: set[Journal] = set()
+
+
+def _forget(key: int) -> None:
+    if (journal := journals.pop(key, None)) is not None:
+        journal.drop_values()
+
+
+def forget_all() -> None:
+    for key in list(journals):
+        _forget(key)
+
+
+def journal_of(tensor: Tensor) -> Journal | None:
+    return journals.get(tensor.untyped_storage()._cdata)
+
+
+def end_of_backward(used: list[Journal], new_step: bool) -> None:
+    """Let go of values that a freed graph has used, and of those too old to be needed."""
+    _tally.steps += new_step
+    for journal in used:
+        # An input or mask may have been saved by a second graph, which is still to run.
+        if all(write.outside_graph is None for write in journal.undoable):
+            journal.drop_values()
+    for journal in list(restorable):
+        if old := sum(write.step + _LIFETIME <= _tally.steps for write in journal.undoable):
+            journal.drop_values(old)
+
+
+def watcher(name: str) -> Check:
+    """The check for the in-place operation of this name."""
+
+    def check(args: Args, kwargs: Kwargs) -> Followup | None:
+        # Steps are noted whole, by `history`. They are most of a program's in-place calls.
+        if not is_grad_enabled() and _caller(2).f_globals["__package__"] == "torch.optim":
+            return None
+        target = args[0] if args else kwargs["input"]
+        if type(target) not in PLAIN:
+            return None
+        if COUNTS_HOLDERS and target._base is None:
+            if target._use_count() == 1 == storage_holders(target) and not _reads_itself(args):
+                return None
+        elif COUNTS_HOLDERS and _is_only_view(target) and not _reads_itself(args):
+            return None
+        return _record(name, target, args, kwargs)
+
+    return check
+
+
+_caller = sys._getframe
+
+
+def _is_only_view(view: Any) -> bool:
+    """Is this view and its base all there is? The base is held by its Python object and the view."""
+    return bool(view._use_count() == 1 and view._base._use_count() == 2 == storage_holders(view))
+
+
+def _reads_itself(args: Args) -> bool:
+    """In `y *= y` the operation itself saves the tensor that it then overwrites."""
+    return len(args) > 1 and (args[1] is args[0] or args[-1] is args[0])
+
+
+def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Followup | None:
+    if target.is_inference() or not _internals.has_own_memory(target):
+        return None
+    if mode_for("overwritten") == "off" or _internals.is_tracing():
+        return None
+    if name == "__setitem__" and _assigns_itself(target, args[1], args[2]):
+        name = "nothing"
+    write = Write(target, user_place(_caller(2)))
+    root: Any = target if target._base is None else target._base
+    write.lost = _reason_not_to_keep(name, target, root)
+    if not write.lost:
+        write.outside_graph = None if root.requires_grad else root._cdata
+        with _internals.undispatched():
+            _keep(write, name, target, args, kwargs)
+    return None, _commit(write, target)
+
+
+def _assigns_itself(target: Tensor, index: Any, value: Any) -> bool:
+    """`y[2:] += 1` ends by assigning the slice to itself, which changes no value."""
+    if type(value) is not Tensor or not _is_basic(index) or not share_storage(target, value):
+        return False
+    with _internals.undispatched():
+        return Geometry.of(target.detach()[index]) == Geometry.of(value)
+
+
+def _is_basic(index: Any) -> bool:
+    parts = index if type(index) is tuple else (index,)
+    return all(type(part) in (int, slice, type(None), type(...)) for part in parts)
+
+
+def _reason_not_to_keep(name: str, target: Tensor, root: Any) -> str:
+    if root.is_leaf and (root.requires_grad or isinstance(root, torch.nn.Parameter)):
+        return PARAMETER
+    if not (COUNTS_HOLDERS and _internals.SEES_SAVED_TENSORS) or name in REPLACING:
+        return UNSUPPORTED
+    if target.is_conj() or target.is_neg() or _internals.in_forward_ad():
+        return UNSUPPORTED
+    if not root.requires_grad:
+        # Worth a copy only if a graph has been built lately and may hold this very tensor.
+        views = 0 if root is target else 1
+        held = root._use_count() > 1 + views or target._use_count() > 1  # type: ignore[attr-defined]
+        if not (held and is_grad_enabled() and next_sequence_number() != clock.backward_at):
+            return UNTRACKED
+    if _internals.is_capturing(target) or bytes_needed(target) > target.untyped_storage().nbytes():
+        return UNSUPPORTED
+    return ""
+
+
+def _written_part(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Any:
+    """An index for the elements that will change, so that filling a buffer stays linear."""
+    if name in ("__setitem__", "index_put_"):
+        index = args[1] if len(args) > 1 else kwargs["indices"]
+        return index if name == "__setitem__" else tuple(index)
+    if name in ("index_copy_", "index_add_", "index_fill_") and len(args) > 2 and target.dim():
+        return (slice(None),) * (args[1] % target.dim()) + (args[2],)
+    return ...
+
+
+def _keep(write: Write, name: str, target: Tensor, args: Args, kwargs: Kwargs) -> None:
+    write.region, write.cost = Geometry.of(target), _ENTRY_BYTES
+    part = None
+    if name in RESHAPING:
+        write.reshaped = target._cdata
+    elif name != "nothing":
+        index = _written_part(name, target, args, kwargs)
+        part = target.detach() if index is ... else target.detach()[index]
+        write.cost += part.nbytes
+    if _tally.kept_bytes + write.cost > (BUDGET if write.outside_graph is None else SMALL_BUDGET):
+        write.lost, write.cost = OVER_BUDGET, 0
+    elif part is not None and share_storage(part, target):
+        write.region, write.old = Geometry.of(part), part.clone()
+        whole = part.nbytes == target.untyped_storage().nbytes() and not part.storage_offset()
+        write.covers_storage = whole and write.old.stride() == part.stride()
+    elif part is not None:  # an index of tensors has made a copy already
+        write.index, write.old = _frozen(index), part
+
+
+def _frozen(index: Any) -> Any:
+    if isinstance(index, (tuple, list)):
+        return (tuple if isinstance(index, tuple) else list)(map(_frozen, index))
+    if isinstance(index, slice):
+        return slice(*_frozen((index.start, index.stop, index.step)))
+    return index.detach().clone() if isinstance(index, Tensor) else copy.copy(index)
+
+
+def _commit(write: Write, target: Tensor) -> Callable[[Any], None]:
+    storage = target.untyped_storage()
+
+    def finish(result: Any) -> None:
+        write.after = target._version
+        if write.after == write.before:
+            return
+        with _tally.lock:
+            journal = journals.get(storage._cdata)
+            if journal is None:
+                journal = journals[storage._cdata] = Journal(storage)
+            last = journal.undoable[-1] if journal.undoable else None
+            if write.lost:
+                journal.drop_values()
+                journal.recent.append(write)
+            # Under a __torch_function__ mode, one write passes its guard twice.
+            elif last is None or (last.before, last.after) != (write.before, write.after):
+                journal.undoable.append(write)
+                _tally.kept_bytes += write.cost
+                restorable.add(journal)
+
+    return finish

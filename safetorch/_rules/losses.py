@@ -1,0 +1,134 @@
+"""Targets and class weights of the standard losses."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from safetorch._call import Args, Call, Followup, Kwargs
+from safetorch._finding import Finding, rule
+from safetorch._internals import in_autocast, undispatched
+from safetorch._rules.casts import DTYPE_ERRORS, cast_or_explain, is_integer, pixel_refusal
+from safetorch._tensors import dtype_name, first_where, shape
+
+
+@rule("target-dtype", DTYPE_ERRORS)
+def class_target(call: Call) -> Finding | None:
+    logits, target = call.get("input"), call.get("target")
+    if call.row.name == "cross_entropy" and target.shape == logits.shape:
+        return _integer_probabilities(call, logits, target) if is_integer(target) else None
+    if target.dtype == torch.int64:
+        return None
+    refused = None
+    if target.shape == logits.shape and call.row.name != "multilabel_margin_loss":
+        fix = "pass class numbers, as with target.argmax(1), or use cross_entropy"
+        refused = "a target shaped like the input holds probabilities, not class numbers", fix
+    need = "class numbers must be int64"
+    return cast_or_explain(call, [("target", target)], torch.int64, need, refused)
+
+
+def _integer_probabilities(call: Call, logits: Tensor, target: Tensor) -> Finding | None:
+    refused = None
+    if logits.dim() < 2 or logits.size(1) < 2 or (target < 0).any() or (target.sum(1) != 1).any():
+        fix = (
+            "pass one class number per sample; for a single output or several labels at once,"
+            " use binary_cross_entropy_with_logits"
+        )
+        refused = f"the target has the input's shape {shape(logits)} but is not one-hot", fix
+    need = "a target shaped like the input holds float probabilities"
+    return cast_or_explain(call, [("target", target)], logits.dtype, need, refused)
+
+
+@rule("target-dtype", DTYPE_ERRORS)
+def class_weights(call: Call) -> Finding | None:
+    dtype = call.get("input").dtype
+    if in_autocast() and dtype != torch.float64:
+        dtype = torch.float32  # autocast computes losses in float32
+    wrong = [(n, t) for n, t in call.tensors("weight", "pos_weight") if t.dtype != dtype]
+    if not dtype.is_floating_point:
+        return None
+    return cast_or_explain(call, wrong, dtype, f"its input is {dtype_name(dtype)}")
+
+
+@rule("target-dtype", DTYPE_ERRORS)
+def float_target(call: Call) -> Finding | None:
+    prediction, target = call.get("input"), call.get("target")
+    dtype = prediction.dtype
+    if in_autocast() and dtype != torch.float64:
+        dtype = torch.float32
+    if target.dtype == dtype or not prediction.is_floating_point():
+        return None
+    if call.kind is None and not _fails_in_backward(call.row.name, dtype, target.dtype):
+        return None
+    if call.row.name.startswith("binary") and (outside := _outside_unit_range(call, "target")):
+        return outside
+    refused = pixel_refusal(target, dtype) if (target > 1).any() else None
+    need = f"its input is {dtype_name(dtype)}"
+    finding = cast_or_explain(call, [("target", target)], dtype, need, refused)
+    if call.kind is not None or finding is None:
+        return finding
+    # The forward pass works, so without a safe cast there is nothing to say before backward.
+    return finding._replace(notes=["the backward pass would fail"]) if finding.repair else None
+
+
+def check_target(args: Args, kwargs: Kwargs) -> Followup | None:
+    """Some losses accept a mixture of dtypes and fail in backward, when it is too late."""
+    prediction = args[0] if args else kwargs["input"]
+    target = args[1] if len(args) > 1 else kwargs["target"]
+    if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
+        return None
+    if prediction.dtype is target.dtype or not prediction.requires_grad:
+        return None
+    if not torch.is_grad_enabled() or (in_autocast() and target.dtype.itemsize == 2):
+        return None
+    return float_target, None
+
+
+@cache
+def _fails_in_backward(loss: str, prediction: torch.dtype, target: torch.dtype) -> bool:
+    """Which mixtures fail depends on the release of torch, so ask torch, on one number."""
+    function = getattr(F, loss)
+    with undispatched(), torch.autocast("cpu", enabled=False):
+        ones = [torch.ones(1, dtype=dtype, device="cpu") for dtype in (prediction, target)]
+        try:
+            # Hooks of our own, or a surrounding checkpoint would count the saved tensors.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+                result = getattr(function, "__wrapped__", function)(
+                    ones[0].requires_grad_(), ones[1]
+                )
+        except RuntimeError:
+            return False  # it fails at once, and is repaired then
+        try:
+            torch.autograd.grad(result, ones[0])
+        except RuntimeError:
+            return True
+    return False
+
+
+def _outside_unit_range(call: Call, name: str) -> Finding | None:
+    values = call.get(name).detach()
+    outside = ~((values >= 0) & (values <= 1))
+    if not outside.any():
+        return None
+    fix = {
+        "input": "pass raw scores to binary_cross_entropy_with_logits (BCEWithLogitsLoss) instead;"
+        " a nan comes from further upstream",
+        "target": "scale a mask with / 255, map -1 and 1 with (target + 1) / 2, or use"
+        " cross_entropy for more than two classes",
+    }[name]
+    found = first_where(outside, values)
+    return Finding(f"{call.title} needs `{name}` between 0 and 1, but it holds {found}", fix)
+
+
+@rule("target-range", r"between 0 and 1")
+def unit_range(call: Call) -> Finding | None:
+    return _outside_unit_range(call, "target") or _outside_unit_range(call, "input")
+
+
+@rule("target-dtype", r"Found dtype \w+ but expected")
+def mixture_in_backward(call: Call) -> Finding:
+    fix = "give the loss a target of the prediction's dtype, as with target.float()"
+    return Finding("backward met two dtypes, most likely in the loss", fix)

@@ -1,0 +1,150 @@
+"""Giving a backward pass the values that its saved tensors had when they were saved."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safetorch import _internals
+from safetorch._internals import Node, RawTensor, saved_versions, unhooked_slots, unpack_error
+from safetorch._rules import graph
+from safetorch._rules.journal import Geometry, Journal, Write, journal_of
+from safetorch._tensors import span
+
+
+class Outdated(NamedTuple):
+    """A saved tensor that has been written to since."""
+
+    node: Node
+    name: str
+    slot: Any
+    tensor: Tensor
+    version: int  # the one it was saved at
+    error: str  # what torch says on reading it
+
+
+def outdated_in(node: Node, among: Callable[[Tensor], object] = lambda _: True) -> list[Outdated]:
+    """Only torch's own error tells which version was saved, and only of the first in a list."""
+    groups = defaultdict(list)
+    for name, slot, tensor in unhooked_slots(node):
+        groups[name].append((slot, tensor))
+    found = []
+    for name, group in groups.items():
+        if not any(among(tensor) for _, tensor in group):
+            continue
+        error = unpack_error(node, name)
+        if (versions := saved_versions(error)) is None:
+            continue
+        size, now, then = versions
+        alike = [(s, t) for s, t in group if t._version == now and list(t.shape) == size]
+        if len(alike) > 1:
+            alike = [(s, t) for s, t in alike if _written_after(node, t, then)]
+        if alike:
+            found.append(Outdated(node, name, *alike[0], then, error))
+    return found
+
+
+def _written_after(node: Node, tensor: Tensor, version: int) -> bool:
+    # A write without grad mode may be the node's own, made before it saved the tensor.
+    journal = journal_of(tensor)
+    return journal is not None and any(
+        write.before == version
+        and write.grad_enabled
+        and write.sequence_number > node._sequence_nr()
+        for write in journal.undoable
+    )
+
+
+class Timeline:
+    """One storage's writes since some version, if every one of them can be undone."""
+
+    def __init__(self, journal: Journal, tensor: Tensor) -> None:
+        self.storage = tensor.untyped_storage()
+        self.writes: list[Write] = []  # newest first
+        self._position: dict[int, int] = {}
+        self._only_for: list[frozenset[int]] = []
+        version = self._now = tensor._version
+        only_for: frozenset[int] = frozenset()
+        for write in reversed(journal.undoable):
+            if write.after != version:  # a write that no guard saw, such as out=
+                break
+            if write.outside_graph is not None and write.outside_graph not in only_for:
+                only_for |= {write.outside_graph}
+            version = write.before
+            self._position[version] = len(self.writes)
+            self.writes.append(write)
+            self._only_for.append(only_for)
+        self._reshapes = [(at, w) for at, w in enumerate(self.writes) if w.reshaped is not None]
+        self._working: torch.UntypedStorage | None = None
+        self._undone = 0
+
+    def position(self, item: Outdated) -> int | None:
+        """Which write first outdated this tensor, if it can be restored."""
+        tensor = item.tensor
+        at = self._position.get(item.version)
+        if at is None or tensor._version != self._now or tensor.is_conj() or tensor.is_neg():
+            return None
+        # A write through detach() was probably meant for a copy, so it is not made to work.
+        root = tensor if tensor._base is None else tensor._base
+        return at if self._only_for[at] <= {root._cdata} else None
+
+    def values(self, item: Outdated, at: int) -> Tensor:
+        """The old tensor. Asked for from newest to oldest, the whole journal is undone once."""
+        own = (
+            w for i, w in reversed(self._reshapes) if i <= at and w.reshaped == item.tensor._cdata
+        )
+        geometry = next((write.region for write in own), None) or Geometry.of(item.tensor)
+        write = self.writes[at]
+        if write.covers_storage and write.old is not None:
+            return geometry.over(write.old.untyped_storage())
+        if self._working is None or self._undone > at + 1:
+            self._working, self._undone = self.storage.clone(), 0  # type: ignore[no-untyped-call]
+        for write in self.writes[self._undone : at + 1]:
+            if write.old is not None and write.index is None:
+                RawTensor.copy_(write.region.over(self._working), write.old)
+            elif write.old is not None:
+                RawTensor.__setitem__(write.region.over(self._working), write.index, write.old)
+        self._undone = at + 1
+        return _copy_with_strides(geometry.over(self._working))
+
+
+def _copy_with_strides(view: Tensor) -> Tensor:
+    """Kernels round differently on other strides. Only a thin slice of a buffer is compacted."""
+    reach = span(view.shape, view.stride())
+    if reach > 16 * view.numel():
+        return view.clone()
+    flat = RawTensor.as_strided(view, (reach,), (1,)).clone()
+    return RawTensor.as_strided(flat, view.shape, view.stride(), 0)  # type: ignore[no-any-return]
+
+
+def restore(
+    roots: Iterable[Node], journals: set[Journal]
+) -> Iterator[tuple[Outdated, Write, Tensor]]:
+    """Each outdated tensor that can be restored, its first write and its old values.
+
+    The caller must hook each slot before it asks for the next: that uncovers the rest of a list.
+    """
+
+    def has_values(tensor: Tensor) -> bool:
+        return _internals.has_own_memory(tensor) and journal_of(tensor) in journals
+
+    timelines: dict[Journal, Timeline] = {}
+    nodes = [node for node in graph.walk(roots) if _internals.slot_names(type(node))]
+    while nodes:
+        ready = []
+        for item in (item for node in nodes for item in outdated_in(node, has_values)):
+            journal = journal_of(item.tensor)
+            if journal is not None and journal in journals:
+                if journal not in timelines:
+                    timelines[journal] = Timeline(journal, item.tensor)
+                if (at := timelines[journal].position(item)) is not None:
+                    ready.append((at, timelines[journal], item))
+        ready.sort(key=lambda entry: entry[0])
+        for at, timeline, item in ready:
+            yield item, timeline.writes[at], timeline.values(item, at)
+        lists = (i.node for _, _, i in ready if len(_internals.raw_slots(i.node, i.name)) > 1)
+        nodes = list(dict.fromkeys(lists))

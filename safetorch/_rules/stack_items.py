@@ -1,0 +1,88 @@
+"""What is handed to stack: the container, and the type and shape of each item."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Set
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetorch._call import Call
+from safetorch._finding import Change, Finding, Repair, rule
+
+
+def _is_array(value: Any) -> bool:
+    return "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
+
+
+def _arrays_to_tensors(items: Iterable[Any]) -> list[Any]:
+    return [torch.as_tensor(item) if _is_array(item) else item for item in items]
+
+
+@rule("stack-items", r"must be tuple of Tensors|expected Tensor as element|stack\(\)")
+def wrong_types(call: Call) -> Finding | None:
+    items = call.get("tensors")
+    kind = type(items).__name__
+    if isinstance(items, Tensor) or _is_array(items):
+        fix = "put the tensors in one list, as in torch.stack([a, b]); an array needs as_tensor()"
+        return Finding(f"stack takes a list of tensors, but was given one {kind}", fix)
+    if isinstance(items, (Mapping, Set, str, bytes)):
+        fix = "pass a list in the order you mean, as in list(items.values())"
+        return Finding(f"stack takes a list of tensors, but was given a {kind}", fix)
+    if not isinstance(items, (list, tuple)):
+        if not (isinstance(items, Iterable) or hasattr(items, "__getitem__")):
+            return None
+        return Finding(
+            f"stack takes a list or tuple, but was given a {kind}",
+            "wrap it in list(...)",
+            repair=Repair("made a list of it", [Change("tensors", items, list, "list({})")]),
+        )
+    odd = [(at, item) for at, item in enumerate(items) if not isinstance(item, Tensor)]
+    for at, item in odd:
+        if not _is_array(item):
+            return _not_a_tensor(at, item)
+    if not odd:
+        return None
+    code = "[torch.as_tensor(item) for item in {}]"
+    return Finding(
+        f"item {odd[0][0]} of the {len(items)} given to stack is a NumPy array",
+        "convert it with torch.as_tensor(array)",
+        repair=Repair("converted the arrays", [Change("tensors", items, _arrays_to_tensors, code)]),
+    )
+
+
+def _not_a_tensor(at: int, item: Any) -> Finding:
+    what = f"item {at} given to stack is of type {type(item).__name__}, not a tensor"
+    if not isinstance(item, Number):
+        return Finding(what, "make each item a tensor; a list of lists needs a stack at each level")
+    return Finding(
+        what,
+        "to train on these values, keep the tensors and drop .item(); for logging alone, use"
+        " torch.tensor(values)",
+        ["not converted: a Python number has lost its gradient"],
+    )
+
+
+@rule("shape", r"stack expects")
+def unequal_items(call: Call) -> Finding | None:
+    items = call.get("tensors")
+    if not items:
+        fix = "check why the loop or filter that fills the list added nothing"
+        return Finding("stack was given an empty list", fix)
+    shapes = [tuple(item.shape) for item in items]
+    usual, count = Counter(shapes).most_common(1)[0]
+    at = next(at for at, found in enumerate(shapes) if found != usual)
+    what = f"item {at} has shape {shapes[at]}, but item {shapes.index(usual)} has shape {usual}"
+    notes = [f"{count} of the {len(items)} items have shape {usual}"]
+    if any("collate" in frame.f_code.co_name for frame in call.torch_frames()):
+        fix = (
+            "make the dataset's __getitem__ return one shape (resize, pad, convert to RGB), or"
+            " give the DataLoader a collate_fn that pads"
+        )
+        return Finding(f"the DataLoader cannot collate this batch: {what}", fix, notes)
+    fix = "pad or resize them to one shape (see pad_sequence), or join them with torch.cat"
+    return Finding(f"stack needs items of one shape: {what}", fix, notes)

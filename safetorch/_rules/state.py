@@ -1,0 +1,189 @@
+"""An RNN state carried over from a training step whose graph is spent.
+
+Each call marks the graph nodes of what it returns. An incoming state is detached only if its
+whole history leads to this layer's own spent marks, with nothing learnable on the way.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetorch import _internals
+from safetorch._call import Args, Call, Followup, Kwargs
+from safetorch._finding import Change, Finding, Repair, rule
+from safetorch._internals import Node
+from safetorch._place import Place, user_place
+from safetorch._rules import graph
+from safetorch._rules.history import clock
+from safetorch._switch import PATCH
+from safetorch._tensors import tensors_in
+
+MARK = "safetorch.state"
+# A state this far from its layer's output is not simply carried. The cap keeps unrolling linear.
+_LONGEST_WALK = 256
+
+
+class Mark:
+    """One call of a layer, as stored in the metadata of the nodes that it returned."""
+
+    __slots__ = ("after", "layer", "opaque", "refused", "since", "tick", "used_by", "weights")
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = weakref.ref(layer)
+        self.since = _internals.next_sequence_number()
+        self.tick = clock.ticks
+        self.weights = _weight_versions(layer)
+        self.opaque = not _internals.SEES_SAVED_TENSORS and _internals.saving_through_hooks()
+        self.after: list[Mark] = []  # the marks that this call continues, until it returns
+        self.used_by: weakref.ref[Tensor] | None = None  # a later call's result
+        self.refused: tuple[Place, str] | None = None  # why it was spent but not detached
+
+    def attach(self, result: Any) -> None:
+        parts = (result,) if isinstance(result, Tensor) else list(tensors_in(result))
+        for part in parts:
+            if (node := part.grad_fn) is not None:
+                node.metadata[MARK] = self
+        for earlier in self.after:
+            earlier.used_by = weakref.ref(parts[-1])
+            if earlier.weights != self.weights:
+                self.weights = -1  # gradients flow across an update: see _objection
+        self.after.clear()
+
+
+def _weight_versions(layer: Any) -> int:
+    total = 0
+    for weight in layer._parameters.values():
+        if weight is not None:
+            total += weight._version
+    return total
+
+
+def check(args: Args, kwargs: Kwargs) -> Followup | None:
+    if not torch.is_grad_enabled():
+        return None
+    layer = args[0]
+    state = args[2] if len(args) > 2 else kwargs.get("hx")
+    mark, suspect = Mark(layer), None
+    for part in (state,) if isinstance(state, Tensor) else state or ():
+        if isinstance(part, Tensor) and (node := part.grad_fn) is not None:
+            found = node.metadata.get(MARK)
+            if found is not None and found.tick == mark.tick and PATCH.on:
+                if found.layer is mark.layer:  # the common case, in an unrolled loop
+                    mark.after.append(found)
+                continue
+            origins, _, live = _trace(node, layer)
+            if live is not None:
+                mark.after.append(live)
+            elif origins:
+                suspect = stale
+    return suspect, mark.attach
+
+
+def _trace(start: Node, layer: Any) -> tuple[list[tuple[Mark, str]], bool, Mark | None]:
+    """The spent marks behind a state; whether more lies behind it; and a live mark, if any."""
+    spent, learns = [], False
+    queue, seen = [start], {start}
+    for node in queue:
+        if len(seen) > _LONGEST_WALK:
+            return spent, True, None
+        if graph.is_leaf(node):
+            learns = True
+            continue
+        mark = node.metadata.get(MARK)
+        if mark is not None and mark.layer() is layer:
+            if (why := _why_spent(node, mark, layer)) is None:
+                return [], learns, mark
+            spent.append((mark, why))
+        elif mark is not None:
+            learns = True
+        elif not learns:  # past a leaf the answer is settled, but for the marks already in sight
+            children = {child for child, _ in node.next_functions if child is not None} - seen
+            seen |= children
+            queue += children
+    return spent, learns, None
+
+
+def _why_spent(node: Node, mark: Mark, layer: Any) -> str | None:
+    if mark.opaque or (PATCH.on and mark.tick == clock.ticks):
+        return None
+    updated = mark.weights != _weight_versions(layer)
+    for inner in graph.walk([node], mark.since):
+        condition = graph.condition(inner)
+        # A graph outdated by a write to an activation is still needed, and is restored instead.
+        if condition == graph.FREED or (condition == graph.OUTDATED and updated):
+            return condition
+        if condition == graph.LIVE and not updated:
+            break
+    return None
+
+
+def _objection(state: Tensor, origins: list[tuple[Mark, str]], learns: bool) -> str | None:
+    if learns or state.retains_grad or state._backward_hooks:
+        return "it also depends on something else that learns, which a detach would starve"
+    for mark, why in origins:
+        if mark.weights == -1 and why == graph.OUTDATED:
+            return "an earlier step has already sent gradients across an optimizer update"
+        if mark.used_by is not None and not _is_untouched(mark.used_by()):
+            return "the layer has continued from it once already, so it may be shared on purpose"
+    return None
+
+
+def _is_untouched(result: Tensor | None) -> bool:
+    """Was this a look ahead, such as a bootstrap value, that no backward has passed through?"""
+    node = None if result is None else result.grad_fn
+    mark = None if node is None else node.metadata.get(MARK)
+    if mark is None or mark.opaque:
+        return False
+    return graph.FREED not in map(graph.condition, graph.walk([node], mark.since))
+
+
+@rule("stale-state", None)
+def stale(call: Call) -> Finding | None:
+    layer, state = call.get("self"), call.get("hx")
+    names, changes, reasons = [], [], set()
+    for name, part in zip("hc", tensors_in(state), strict=False):
+        if part.grad_fn is None:
+            continue
+        origins, learns, _ = _trace(part.grad_fn, layer)
+        if origins and (objection := _objection(part, origins, learns)):
+            origins[0][0].refused = user_place(call.caller), objection
+        elif origins:
+            names.append(name)
+            changes.append(Change("hx", part, lambda old: old.detach(), "{}.detach()"))
+            reasons |= {why for _, why in origins}
+    if not changes:
+        return None
+    if isinstance(state, Tensor):
+        fix = "state = state.detach()"
+    elif len(names) == 2:
+        fix = "state = tuple(s.detach() for s in state)"
+    else:
+        fix = f"{names[0]} = {names[0]}.detach()"
+    note = "the backward pass of that step has already freed the state's graph"
+    if graph.FREED not in reasons:
+        note = "the optimizer has since changed the weights that the state's graph had saved"
+    did = f"detached {' and '.join(names)}, so gradients stop at the batch boundary"
+    return Finding(
+        f"{call.title} was given a state from an earlier training step",
+        f"once per batch, before its first call, {fix}",
+        [note],
+        Repair(did, changes),
+    )
+
+
+def refusals(nodes: Iterable[Node]) -> list[str]:
+    """For a backward that has failed: a spent state in its graph that was left attached."""
+    for node in nodes:
+        mark = node.metadata.get(MARK)
+        if mark is not None and mark.refused is not None:
+            place, objection = mark.refused
+            return [
+                f"an old RNN state came in at {place.with_source()}",
+                f"not detached: {objection}",
+            ]
+    return []

@@ -1,0 +1,14 @@
+"""What the guards of one way in share."""
+
+
+class Switch:
+    __slots__ = ("on", "storage_at_risk")
+
+    def __init__(self, on: bool) -> None:
+        self.on = on
+        # patch() sees every storage that shrinks, and skips the bounds checks until one does.
+        self.storage_at_risk = on
+
+
+SWAP = Switch(on=True)
+PATCH = Switch(on=False)

@@ -1,0 +1,56 @@
+"""Small facts about tensors, and short ways to say them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:
+    """The tensors in an argument, which may be a list, a state tuple or a packed sequence."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item, depth - 1)
+
+
+def span(size: Any, stride: Any) -> int:
+    """How many elements of storage lie from a view's first element to its last."""
+    if 0 in size:
+        return 0
+    return 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+
+
+def bytes_needed(tensor: Tensor) -> int:
+    reach = span(tensor.shape, tensor.stride())
+    return reach and int(tensor.storage_offset() + reach) * tensor.element_size()
+
+
+def share_storage(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage() is other.untyped_storage()
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    return any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def shape(tensor: Any) -> str:
+    return str(tuple(tensor.shape))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def first_where(mask: Tensor, tensor: Tensor) -> str:
+    """The first offending value and its position, as in "7 (at [2, 0])"."""
+    position = mask.nonzero()[0].tolist()
+    value = tensor[tuple(position)].item()
+    text = f"{value:.9g}" if isinstance(value, float) else str(value)
+    return f"{text} (at {position})" if position else text
