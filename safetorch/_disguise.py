@@ -79,7 +79,8 @@ def stand_in(original: Any, path: str, wrap: Wrap, *, method: bool = False) -> S
     if isinstance(original, FunctionType):
         guard.__prepare_scriptable__ = lambda: original
     if not method:
-        guard._torchdynamo_inline = original  # or the guard lands in compiled graphs
+        # Or the guard lands in compiled graphs. Newer torch wants a Python function here.
+        guard._torchdynamo_inline = lambda *args, **kwargs: original(*args, **kwargs)
         _internals.register_with_jit(guard, original)
     return guard  # type: ignore[no-any-return]
 

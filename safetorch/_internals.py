@@ -44,7 +44,6 @@ _TRACING_MODES = [
 ]
 _autocast_anywhere: Callable[[], bool] = _find("_C._is_any_autocast_enabled", bool)
 
-COUNTS_HOLDERS = _storage_use_count is not None and hasattr(Tensor, "_use_count")
 # Whether a saved tensor can be looked at without running its unpack hook.
 SEES_SAVED_TENSORS = all(
     _find(f"_C._autograd.SavedTensor.{name}") for name in ("data", "unpack_hook", "register_hooks")
@@ -103,8 +102,20 @@ def version(tensor: Tensor) -> int:
 
 def storage_holders(tensor: Tensor) -> int:
     """How many tensors share this one's storage, itself included."""
-    # Less one for the storage's Python object, which this very line brings into being.
-    return _storage_use_count(tensor.untyped_storage()._cdata) - 1  # type: ignore[no-any-return]
+    storage = tensor.untyped_storage()  # counts as one more for as long as it is held here
+    return _storage_use_count(storage._cdata) - 1  # type: ignore[no-any-return]
+
+
+def _counts_holders() -> bool:
+    """Tried rather than assumed: a count that ran low would let a view's copy lose a write."""
+    with contextlib.suppress(Exception), unobserved(), undispatched():
+        one = torch.empty(1, device="cpu")
+        alone, alias = storage_holders(one), one.detach()
+        return (alone, storage_holders(alias), one._use_count()) == (1, 2, 1)  # type: ignore[attr-defined]
+    return False
+
+
+COUNTS_HOLDERS = _counts_holders()
 
 
 def hide_from_dynamo(code: CodeType) -> None:
@@ -132,8 +143,10 @@ def saving_through_hooks() -> bool:
     hooks = _find("_C._autograd")
     try:
         if hooks._saved_tensors_hooks_is_enabled():
-            hooks._saved_tensors_hooks_disable("")  # refuses while any are active
-            hooks._saved_tensors_hooks_enable()
+            try:
+                hooks._saved_tensors_hooks_disable("")  # refuses while any are active
+            finally:
+                hooks._saved_tensors_hooks_enable()
     except (RuntimeError, AttributeError):
         return True
     return False

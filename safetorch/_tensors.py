@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,14 @@ def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:
     elif depth and isinstance(value, (list, tuple, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item, depth - 1)
+
+
+def live_tensors() -> list[Tensor]:
+    """Every tensor that has a Python object. This looks through the whole heap."""
+    kinds = [Tensor]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return [found for found in gc.get_referrers(*kinds) if issubclass(type(found), Tensor)]
 
 
 def span(size: Any, stride: Any) -> int:

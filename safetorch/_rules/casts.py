@@ -14,7 +14,7 @@ from safetorch._tensors import dtype_name, first_where
 DTYPE_ERRORS = (
     r"(?i)dtype|scalar ?type|type .*should be the same|not implemented for '|Long|floating point"
     r"|can't be cast|boolean|bool tensor|Integral inputs|mkldnn|could not create a primitive"
-    r"|Expected tensor for argument"
+    r"|Expected tensor for argument|must have the type"
 )
 _METHODS = {
     torch.float32: "float()",

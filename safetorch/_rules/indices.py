@@ -33,7 +33,7 @@ def wrong_dtype(call: Call) -> Finding | None:
     wrong = [(name, index) for _, index in call.tensors(name) if index.dtype not in legal]
     # Many operators take int32 too, and then the complaint is about another argument.
     if all(index.dtype == torch.int32 for _, index in wrong) and not any(
-        word in call.message for word in ("int64", "Long", "long")
+        word in call.message for word in ("int64", "Long", "long", "index tensor")
     ):
         return None
     refused = None

@@ -15,6 +15,10 @@ from safetorch._call import Call
 from safetorch._finding import Change, Finding, Repair, rule
 
 
+AS_LIST = "list({})"
+AS_TENSORS = "[torch.as_tensor(item) for item in {}]"
+
+
 def _is_array(value: Any) -> bool:
     return "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
 
@@ -39,7 +43,7 @@ def wrong_types(call: Call) -> Finding | None:
         return Finding(
             f"stack takes a list or tuple, but was given a {kind}",
             "wrap it in list(...)",
-            repair=Repair("made a list of it", [Change("tensors", items, list, "list({})")]),
+            repair=Repair("made a list of it", [Change("tensors", items, list, AS_LIST)]),
         )
     odd = [(at, item) for at, item in enumerate(items) if not isinstance(item, Tensor)]
     for at, item in odd:
@@ -47,11 +51,12 @@ def wrong_types(call: Call) -> Finding | None:
             return _not_a_tensor(at, item)
     if not odd:
         return None
-    code = "[torch.as_tensor(item) for item in {}]"
     return Finding(
         f"item {odd[0][0]} of the {len(items)} given to stack is a NumPy array",
         "convert it with torch.as_tensor(array)",
-        repair=Repair("converted the arrays", [Change("tensors", items, _arrays_to_tensors, code)]),
+        repair=Repair(
+            "converted the arrays", [Change("tensors", items, _arrays_to_tensors, AS_TENSORS)]
+        ),
     )
 
 

@@ -14,7 +14,7 @@ from safetorch._call import WARILY, Args, Call, Followup, Kwargs
 from safetorch._finding import Change, Finding, Repair, rule
 from safetorch._internals import RawTensor, has_own_memory, unobserved
 from safetorch._switch import PATCH
-from safetorch._tensors import PLAIN, bytes_needed, shape, span
+from safetorch._tensors import PLAIN, bytes_needed, live_tensors, shape, span
 
 
 def outruns(tensor: Tensor) -> bool:
@@ -57,10 +57,8 @@ def _any_outruns(values: Iterable[Any]) -> bool:
 
 def look_for_shrunken() -> None:
     """At patch(): turn the checks off if no tensor alive needs them. `watch_resize` does the rest."""
-    kinds, canary = [Tensor], RawTensor.__new__(Tensor)
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    alive = [found for found in gc.get_referrers(*kinds) if issubclass(type(found), Tensor)]
+    canary = RawTensor.__new__(Tensor)
+    alive = live_tensors()
     if any(tensor is canary for tensor in alive) and not gc.get_freeze_count():
         try:
             PATCH.storage_at_risk = any_outruns(tuple(alive), {})

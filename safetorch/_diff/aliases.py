@@ -1,0 +1,106 @@
+"""Who else can see a tensor that is about to be written. A write may be moved only if nobody can."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import sys
+from collections import defaultdict
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safetorch import _internals
+from safetorch._place import outwards
+from safetorch._tensors import PLAIN, live_tensors, share_storage
+
+_MOST_SEARCHES = 12  # for one site; each looks through the whole heap
+
+
+class Sole(NamedTuple):
+    """The written memory can be reached through one variable of the writing function at most."""
+
+    name: str | None
+    path: tuple[int | str, ...]  # where the target stands among the call's arguments
+    keeps_dtype: bool  # the out-of-place operator would give the same dtype
+
+
+Verdict = Sole | None
+
+
+class Search:
+    def __init__(self) -> None:
+        self._known: defaultdict[object, dict[Any, Any]] = defaultdict(dict)
+
+    def verdict(self, site: object, target: Any, user: FrameType, path: Any) -> Verdict:
+        if type(target) not in PLAIN or not _internals.has_own_memory(target):
+            return None
+        root = target if target._base is None else target._base
+        # Executions with the same reference counts are taken to have the same holders.
+        counts = (
+            sys.getrefcount(target),
+            sys.getrefcount(root),
+            root._use_count(),
+            _internals.storage_holders(target),
+            torch.is_grad_enabled(),
+        )
+        known = self._known[site]
+        if counts not in known and len(known) < _MOST_SEARCHES:
+            known[counts] = _only_names(target, user)
+        names = known.get(counts)
+        if names is None or len(names) > 1:
+            return None
+        guard = next(f for f in outwards(sys._getframe()) if f.f_code.co_name == "guard")
+        others = [a for a in guard.f_locals["args"][1:] if isinstance(a, Tensor)]
+        keeps_dtype = all(other.dtype == target.dtype for other in others)
+        return Sole(names[0] if names else None, path, keeps_dtype)
+
+
+def _only_names(target: Tensor, user: FrameType) -> list[str] | None:
+    """The user frame's variables that reach this memory, or None if anything else does too."""
+    tensors = [t for t in live_tensors() if _internals.has_own_memory(t)]
+    aliases = [t for t in tensors if share_storage(t, target)]
+    ids = set(map(id, aliases))
+    if not target.untyped_storage().resizable():  # NumPy shares it
+        return None
+    if any(t.is_leaf and id(t.grad) in ids for t in tensors) or any(
+        t.retains_grad for t in aliases
+    ):
+        return None
+    frames = list(outwards(sys._getframe(1)))
+    at = frames.index(user)
+    scopes = [frame.f_locals for frame in frames]
+    try:
+        names = [name for name, value in scopes[at].items() if id(value) in ids]
+        if not all(_is_dense(scopes[at][name]) for name in names):
+            return None
+        outer = {id(value) for scope in scopes[at:] for value in scope.values()}
+        if any(id(v) in ids for scope in scopes[at + 1 :] for v in scope.values()):
+            return None
+        ours = {id(tensors), id(aliases), *map(id, scopes[: at + 1])}
+        holders = [holder for holder in gc.get_referrers(*aliases) if id(holder) not in ours]
+        ours.add(id(holders))
+        # The argument tuples of the calls under way are held by nothing that the user can name.
+        if any(type(holder) is not tuple or id(holder) in outer for holder in holders):
+            return None
+        if holders and any(
+            id(h) not in ours and not _is_own_call(h, holders) for h in gc.get_referrers(*holders)
+        ):
+            return None
+        return names
+    finally:
+        for frame, scope in zip(frames[at:], scopes[at:], strict=True):
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(scope) is dict:
+                scope.clear()  # a snapshot, which would keep the user's tensors alive
+
+
+def _is_own_call(holder: Any, holders: list[Any]) -> bool:
+    """The tuple of arguments that get_referrers was itself called with."""
+    return type(holder) is tuple and list(map(id, holder)) == list(map(id, holders))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Would a clone have the same strides?"""
+    return torch.empty_like(tensor, device="meta").stride() == tensor.stride()

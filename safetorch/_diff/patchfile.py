@@ -1,0 +1,101 @@
+"""Writing the edits as a unified diff, and listing the findings that got none."""
+
+from __future__ import annotations
+
+import difflib
+import io
+import os
+import sys
+import time
+import tokenize
+from collections import defaultdict
+from collections.abc import Iterator
+
+from safetorch import _report
+from safetorch._diff.edits import Edit, Source, Uncertain
+from safetorch._diff.sites import Observer, Position, Site
+from safetorch._disguise import hide_package_from_dynamo
+from safetorch._place import USER, owners, printable
+
+
+class PatchWriter:
+    def __init__(self, path: str) -> None:
+        self._shown, self._path = path, os.path.abspath(path)
+        self._root, self._pid, self._began = os.getcwd(), os.getpid(), time.time()
+        self._observer = Observer()
+        hide_package_from_dynamo()
+        _report.listeners.append(self._observer.found)
+        self._observer.start()
+
+    def finish(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._observer.stop()
+        by_file: defaultdict[str, dict[Position, Site]] = defaultdict(dict)
+        for (file, position), site in list(self._observer.sites.items()):
+            by_file[file][position] = site
+        patch, fixed, advice = b"", 0, []
+        for file, sites in sorted(by_file.items()):
+            findings = [(at, rule) for at, site in sites.items() for rule in site.findings]
+            hunks, done = self._patch_file(file, sites, findings) if findings else (b"", [])
+            patch, fixed = patch + hunks, fixed + len(done)
+            for at, rule in findings:
+                if (at, rule) not in done:
+                    finding, place = sites[at].findings[rule]
+                    advice.append(f"  {place}: [{rule}] {finding.fix}")
+        try:
+            with open(self._path, "wb") as output:
+                output.write(patch)
+        except OSError as error:
+            print(f"safetorch: could not write the patch: {error}", file=sys.stderr)
+            return
+        name = printable(self._shown)
+        lines = [f"safetorch: {name} mends {fixed} of them; apply it with: git apply {name}"]
+        if not fixed:
+            lines = [f"safetorch: there is no edit to propose, so {name} is empty"]
+        if advice:
+            lines += ["No edit is certain for these, so mend them by hand:", *dict.fromkeys(advice)]
+        print("\n".join(lines), file=sys.stderr)
+
+    def _patch_file(
+        self, file: str, sites: dict[Position, Site], findings: list[tuple[Position, str]]
+    ) -> tuple[bytes, list[tuple[Position, str]]]:
+        edits: set[Edit] = set()
+        done = []
+        try:
+            path = os.path.realpath(os.path.join(self._root, file))
+            relative = os.path.relpath(path, os.path.realpath(self._root))
+            if owners[file] is not USER or relative.split(os.sep)[0] == os.pardir:
+                return b"", []
+            if not self._observer.complete or self._began < os.path.getmtime(path) <= time.time():
+                return b"", []  # some executions went unseen, or this is not the text that ran
+            with open(path, "rb") as opened:
+                old = opened.read()
+            encoding = tokenize.detect_encoding(io.BytesIO(old).readline)[0]
+            source = Source(old.decode(encoding))
+            for at, rule in findings:
+                try:
+                    edits |= source.edits(at, sites[at], rule, sites)
+                except Uncertain:
+                    continue
+                done.append((at, rule))
+            new = source.apply(edits).encode(encoding)
+            compile(new, file, "exec", dont_inherit=True)
+        except (OSError, SyntaxError, ValueError):
+            return b"", []
+        return b"".join(_unified(relative.replace(os.sep, "/"), old, new)), done
+
+
+def _unified(name: str, old: bytes, new: bytes) -> Iterator[bytes]:
+    # git splits at \n alone, so a \r stays part of its line.
+    before, after = (io.BytesIO(text).readlines() for text in (old, new))
+    names = (_header(f"{side}/{name}") for side in "ab")
+    for line in difflib.diff_bytes(difflib.unified_diff, before, after, *names):
+        yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+
+
+def _header(name: str) -> bytes:
+    raw = os.fsencode(name)
+    if any(byte < 32 or byte in b'"\\' for byte in raw):
+        return b'"' + b"".join(b"\\%03o" % byte for byte in raw) + b'"'
+    return raw + b"\t" if b" " in raw else raw

@@ -1,0 +1,193 @@
+"""Watching every execution of every call site, since an edit must be right for all of them."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from safetorch import _internals
+from safetorch._call import Args, Call, Kwargs
+from safetorch._diff import aliases
+from safetorch._finding import Finding
+from safetorch._place import MACHINERY, USER, Place, outwards, owners
+from safetorch._policy import guards_by_code
+from safetorch._report import REPAIRED
+from safetorch._rules.casts import method
+from safetorch._rules.stack_items import AS_LIST, AS_TENSORS
+
+Position = tuple[Any, ...]  # first line, last line, first column, last column
+Path = tuple[int | str, ...]  # an argument (from the end, or by keyword), then an item of it
+NONE, TUPLE, PACKED, DTYPE, ALLOCATED = "None", "tuple", "packed", "dtype", "allocated"
+
+
+class Site:
+    """All that is known of one expression in the user's source."""
+
+    def __init__(self) -> None:
+        self.executions = 0
+        self.callees: set[str] = set()  # row names, "layer", or "" for anything else
+        self.counts: set[int] = set()  # of positional arguments
+        # For each argument, how often it had which traits; a trait is an edit that would do nothing.
+        self.traits: defaultdict[Path, Counter[frozenset[str]]] = defaultdict(Counter)
+        self.converted: Counter[tuple[Path, str]] = Counter()  # repairs, by argument and edit
+        self.writes: set[aliases.Verdict] = set()
+        self.findings: dict[str, tuple[Finding, Place]] = {}  # by rule
+        self.requests: set[tuple[str, Path, str]] = set()  # rule, argument, edit
+        self.uncertain: set[str] = set()  # rules for which no edit would do
+        self.has_torch = True  # is `torch` a global name there
+
+    def allows(self, path: Path, code: str) -> bool:
+        """Did every execution either get this very repair, or have no need of it?"""
+        affected = sum(n for traits, n in self.traits[path].items() if code not in traits)
+        return affected == self.converted[path, code]
+
+    def always(self, path: Path, *wanted: str) -> bool:
+        return all(traits.intersection(wanted) for traits in self.traits[path])
+
+    def ever(self, path: Path, wanted: str) -> bool:
+        return any(wanted in traits for traits in self.traits[path])
+
+
+def _traits(value: Any) -> frozenset[str]:
+    if isinstance(value, PackedSequence):
+        return _traits(value.data) | {PACKED}
+    if isinstance(value, (list, tuple)):
+        is_ready = all(isinstance(item, Tensor) for item in value)
+        return frozenset({TUPLE, AS_LIST, *[AS_TENSORS] * is_ready})
+    if not isinstance(value, Tensor):
+        return frozenset({NONE} if value is None else {DTYPE} if type(value) is torch.dtype else ())
+    traits = {"{}" + method(value.dtype), f"{{}}.to({str(value.device)!r})", "{}.clone()"}
+    if value.is_cpu:
+        traits.add("{}.cpu()")
+    if not (value.requires_grad and torch.is_grad_enabled()):
+        traits.add("{}.detach()")
+    if _internals.has_own_memory(value) and value.is_contiguous():
+        traits.add("{}.contiguous()")
+        if value.untyped_storage().nbytes() == value.nbytes:
+            traits.add(ALLOCATED)
+    return frozenset(traits)
+
+
+def _paths(args: Args, kwargs: Kwargs) -> Iterator[tuple[Path, Any]]:
+    for key, value in (*zip(range(-len(args), 0), args, strict=True), *kwargs.items()):
+        yield (key,), value
+        if type(value) in (tuple, list) and len(value) <= 8:
+            yield from (((key, at), item) for at, item in enumerate(value))
+
+
+@lru_cache(maxsize=4096)
+def _positions(code: CodeType) -> list[Position]:
+    return list(code.co_positions())
+
+
+class Observer:
+    def __init__(self) -> None:
+        self.sites: defaultdict[tuple[str, Position], Site] = defaultdict(Site)
+        # By user frame, where each object stands among the arguments of the call it is making.
+        self._current: dict[int, dict[int, list[tuple[Path, frozenset[str]]]]] = {}
+        self._aliases = aliases.Search()
+        self.complete = True
+
+    def start(self) -> None:
+        threading.setprofile(self._event)
+        sys.setprofile(self._event)
+
+    def stop(self) -> None:
+        self.complete &= sys.getprofile() == self._event  # or a profiler has taken its place
+        sys.setprofile(None)
+        threading.setprofile(None)
+
+    def _site(self, code: CodeType, offset: int) -> Site:
+        return self.sites[code.co_filename, _positions(code)[offset // 2]]
+
+    def _event(self, frame: FrameType, event: str, _: Any) -> None:
+        if event == "c_call" and owners[frame.f_code.co_filename] is USER:
+            self._site(frame.f_code, frame.f_lasti).callees.add("")
+        elif event == "call" and (caller := frame.f_back) is not None:
+            guard = guards_by_code.get(id(frame.f_code))
+            writes = guard is not None and guard.row.writes
+            if writes or owners[caller.f_code.co_filename] is USER:
+                try:
+                    with _internals.unobserved():
+                        self._entered(frame, caller, writes)
+                except Exception:  # an execution that was not understood permits no edit
+                    self._site(caller.f_code, caller.f_lasti).callees.add("")
+
+    def _entered(self, frame: FrameType, caller: FrameType, writes: bool) -> None:
+        if owners[caller.f_code.co_filename] is USER:
+            self._called(frame, caller)
+        if writes and (user := _calling_user(frame)) is not None:
+            target = frame.f_locals["args"][0]
+            paths = self._current.get(id(user), {}).get(id(target))
+            site = self._site(user.f_code, user.f_lasti)
+            verdict = self._aliases.verdict(site, target, user, paths[0][0]) if paths else None
+            site.writes.add(verdict)
+
+    def _called(self, frame: FrameType, user: FrameType) -> None:
+        code, site = frame.f_code, self._site(user.f_code, user.f_lasti)
+        self._current.pop(id(user), None)
+        guard = guards_by_code.get(id(code))
+        if (
+            guard is None
+            and code.co_name != "_wrapped_call_impl"
+            and "_guarded" not in code.co_varnames
+        ):
+            # Our descriptors, and finalizers, can run at any instruction.
+            module = frame.f_globals.get("__name__", "")
+            if not module.startswith(("safetorch.", "weakref")) and code.co_name != "__del__":
+                site.callees.add("")
+            return
+        args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
+        site.executions += 1
+        site.callees.add(guard.row.name if guard else "layer")
+        site.counts.add(len(args))
+        site.has_torch &= getattr(user.f_globals.get("torch"), "__name__", "").endswith("torch")
+        where = self._current[id(user)] = defaultdict(list)
+        for path, value in _paths(args, kwargs):
+            traits = _traits(value)
+            site.traits[path][traits] += 1
+            where[id(value.data if PACKED in traits else value)].append((path, traits))
+
+    def found(
+        self, rule: str, action: str, finding: Finding, place: Place, call: Call | None
+    ) -> None:
+        site = self._site(place.code, place.offset)
+        site.findings.setdefault(rule, (finding, place))
+        repair = finding.repair
+        if (
+            action != REPAIRED
+            or repair is None
+            or place.library
+            or not (repair.edit or repair.changes)
+        ):
+            site.uncertain.add(rule)
+            return
+        if repair.edit:
+            site.requests.add((rule, (), repair.edit))
+        user = _calling_user(call.caller) if call else None
+        where = self._current.get(id(user), {})
+        for old, code in {(id(change.old), change.code) for change in repair.changes}:
+            paths = where.get(old, [])
+            # One tensor in two arguments was converted once; two conversions could differ.
+            if len({path[0] for path, _ in paths}) != 1:
+                site.uncertain.add(rule)
+            for path, traits in paths:
+                site.converted[path, code or ALLOCATED] += code not in traits
+                if code:
+                    site.requests.add((rule, path, code))
+
+
+def _calling_user(frame: FrameType) -> FrameType | None:
+    outer = next(
+        (f for f in outwards(frame) if owners[f.f_code.co_filename] is not MACHINERY), None
+    )
+    return outer if outer and owners[outer.f_code.co_filename] is USER else None

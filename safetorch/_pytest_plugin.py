@@ -1,0 +1,74 @@
+"""pytest --safetorch=strict|repair. Without the option it does nothing and imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from safetorch import _mode, _patch, _report
+from safetorch._finding import Finding
+from safetorch._place import Place
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--safetorch",
+        choices=("repair", "strict"),
+        help="guard torch for this run, repairing or raising, and list the findings by test",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if mode := config.getoption("safetorch"):
+        config.pluginmanager.register(_Run(config, mode), "safetorch-run")
+
+
+class _Run:
+    def __init__(self, config: pytest.Config, mode: str) -> None:
+        self._pending: dict[tuple[str, str, str], dict[str, Any]] = {}
+        self._by_test: dict[str, list[dict[str, Any]]] = {}
+        try:
+            previous = _mode.set_mode(**(_mode.settings() | {"mode": mode}))
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
+        patched = _patch.patch()
+        _report.listeners.append(self._found)
+
+        def undo() -> None:
+            _report.listeners.remove(self._found)
+            patched.__exit__()
+            _mode.set_mode(**previous)
+
+        config.add_cleanup(undo)
+
+    def _found(self, name: str, action: str, finding: Finding, place: Place, call: object) -> None:
+        entry = _report.describe(name, action, finding, place)
+        self._pending.setdefault((name, action, entry["place"]), entry)["count"] += 1
+
+    def _take(self) -> list[dict[str, Any]]:
+        found, self._pending = self._pending, {}
+        return list(found.values())
+
+    def pytest_collection_finish(self) -> None:
+        if found := self._take():
+            self._by_test["(collection)"] = found
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        # On the report, the findings also reach the controller of a distributed run.
+        (yield).get_result().safetorch_findings = self._take()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if found := getattr(report, "safetorch_findings", None):
+            self._by_test.setdefault(report.nodeid, []).extend(found)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        terminalreporter.section("safetorch")
+        for test, found in self._by_test.items():
+            terminalreporter.line(test)
+            for line in repr(_report.Report(found)).splitlines()[1:]:
+                terminalreporter.line(f"  {line}")
+        if not self._by_test:
+            terminalreporter.line("no findings")

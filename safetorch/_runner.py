@@ -1,0 +1,164 @@
+"""python -m safetorch: run a program as python would, under patch(), and sum up at the end."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import multiprocessing
+import os
+import pkgutil
+import runpy
+import sys
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+from typing import Any, NamedTuple, NoReturn
+
+from safetorch._mode import set_mode, settings
+from safetorch._patch import patch
+from safetorch._report import report
+
+USAGE = """\
+usage: python -m safetorch [--strict | --diff FILE] (script.py | -m module) [args]
+
+Runs a program with torch guarded, and prints what was found to stderr.
+
+  --strict     raise wherever a repair would be made
+  --diff FILE  write a patch that makes the repairs permanent, for `git apply FILE`
+  -m module    run a module, as python -m does
+  -h, --help   show this text"""
+
+
+class Command(NamedTuple):
+    strict: bool
+    diff: str | None
+    is_module: bool
+    target: str
+    arguments: list[str]
+
+
+def _refuse(problem: str) -> NoReturn:
+    print(f"safetorch: {problem}\n\n{USAGE}", file=sys.stderr)
+    sys.exit(2)
+
+
+def _parse(words: list[str]) -> Command:
+    """By hand, because everything after the script belongs to the script."""
+    strict, diff, is_module = False, None, False
+    while words and words[0].startswith("-") and not is_module:
+        option = words.pop(0)
+        if option in ("-h", "--help"):
+            print(USAGE)
+            sys.exit(0)
+        elif option == "--":
+            break
+        elif option == "--strict":
+            strict = True
+        elif option.partition("=")[0] == "--diff":
+            diff = option.partition("=")[2] or (words.pop(0) if words else "")
+            if not diff or diff.startswith("-"):
+                _refuse("--diff needs the name of the patch file to write")
+        elif option.startswith("-m"):
+            is_module, words = True, ([option[2:]] if option[2:] else []) + words
+        else:
+            _refuse(f"unknown option {option!r}")
+    if not words:
+        _refuse("no module was given" if is_module else "no script was given")
+    if not is_module and not os.path.exists(words[0]):
+        _refuse(f"can't open file {words[0]!r}: no such file or directory")
+    if strict and diff:
+        _refuse("--diff records repairs, and --strict makes none: choose one")
+    return Command(strict, diff, is_module, words[0], words[1:])
+
+
+def _check_patch_file(path: str) -> None:
+    folder = os.path.dirname(path) or "."
+    if os.path.isdir(path) or not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+        _refuse(f"cannot write the patch to {path!r}: it must be a file in a writable folder")
+    if os.path.isfile(path) and not path.endswith((".patch", ".diff")):
+        with open(path, "rb") as file:
+            if not file.read(5).startswith((b"--- ", b"diff ")) and file.tell():
+                _refuse(f"{path!r} exists and is not a patch, so it will not be overwritten")
+
+
+class _PatchOnArrival:
+    """Travels in the configuration that multiprocessing pickles for each spawned process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (settings(),)
+
+
+def _arrive(modes: dict[str, str]) -> _PatchOnArrival:
+    set_mode(**modes)
+    patch()
+    return _PatchOnArrival()
+
+
+def _print_summary(pid: int) -> None:
+    if os.getpid() == pid and (found := report()):
+        rank = f"[rank {os.environ['RANK']}] " if "RANK" in os.environ else ""
+        print(f"\n{rank}{found}", file=sys.stderr)
+
+
+def _run(command: Command) -> None:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    run_module = vars(runpy)["_run_module_as_main"]  # what python itself calls
+    if command.is_module:
+        sys.argv[:] = ["-m", *command.arguments]
+        run_module(command.target)
+        return
+    sys.argv[:] = [command.target, *command.arguments]
+    path = os.path.join(os.getcwd(), command.target)
+    own_entry = slice(0, 0 if sys.flags.safe_path else 1)
+    if pkgutil.get_importer(path) is not None:  # a folder or a zip file
+        sys.path[own_entry] = [path]
+        run_module("__main__", alter_argv=False)
+        return
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    entries = []
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    ours = os.path.dirname(__file__) + os.sep
+    files = [entry.tb_frame.f_code.co_filename for entry in entries]
+    start = next((at for at, file in enumerate(files) if file.startswith(ours)), 0)
+    for entry, file in reversed(list(zip(entries, files, strict=True))[start:]):
+        if not file.startswith(ours):
+            traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
+
+
+def main() -> None:
+    command = _parse(sys.argv[1:])
+    if command.diff:
+        _check_patch_file(command.diff)
+    if command.strict:
+        set_mode(**(settings() | {"mode": "strict"}))
+    patch()
+    getattr(multiprocessing.current_process(), "_config", {})["safetorch"] = _PatchOnArrival()
+    if command.diff:
+        from safetorch._diff.patchfile import PatchWriter
+
+        atexit.register(PatchWriter(command.diff).finish)
+    atexit.register(_print_summary, os.getpid())
+    try:
+        _run(command)
+    except SystemExit:
+        raise
+    except BaseException:
+        # Python still reports the error and picks the exit status, through the program's hook.
+        theirs = sys.excepthook
+
+        def report_error(kind: Any, error: BaseException, traceback: Any) -> None:
+            sys.excepthook, traceback = theirs, _without_our_frames(traceback)
+            theirs(kind, error.with_traceback(traceback), traceback)
+
+        sys.excepthook = report_error
+        raise
