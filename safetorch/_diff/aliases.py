@@ -6,7 +6,7 @@ import gc
 import inspect
 import sys
 from collections import defaultdict
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from safetorch import _internals
 from safetorch._place import outwards
-from safetorch._tensors import PLAIN, live_tensors, share_storage
+from safetorch._tensors import PLAIN, live_tensors
 
 _MOST_SEARCHES = 12  # for one site; each looks through the whole heap
 
@@ -53,52 +53,52 @@ class Search:
         if names is None or len(names) > 1:
             return None
         guard = next(f for f in outwards(sys._getframe()) if f.f_code.co_name == "guard")
-        others = [a for a in guard.f_locals["args"][1:] if isinstance(a, Tensor)]
-        keeps_dtype = all(other.dtype == target.dtype for other in others)
-        return Sole(names[0] if names else None, path, keeps_dtype)
+        dtypes = {a.dtype for a in guard.f_locals["args"] if isinstance(a, Tensor)}
+        return Sole(names[0] if names else None, path, keeps_dtype=len(dtypes) == 1)
 
 
 def _only_names(target: Tensor, user: FrameType) -> list[str] | None:
     """The user frame's variables that reach this memory, or None if anything else does too."""
-    tensors = [t for t in live_tensors() if _internals.has_own_memory(t)]
-    aliases = [t for t in tensors if share_storage(t, target)]
+    storage = target.untyped_storage()
+    tensors = live_tensors()
+    aliases = [
+        t for t in tensors if _internals.has_own_memory(t) and t.untyped_storage() is storage
+    ]
     ids = set(map(id, aliases))
-    if not target.untyped_storage().resizable():  # NumPy shares it
+    # NumPy arrays and .grad hold a tensor where the garbage collector cannot see it.
+    if not storage.resizable() or any(t.retains_grad for t in aliases):
         return None
-    if any(t.is_leaf and id(t.grad) in ids for t in tensors) or any(
-        t.retains_grad for t in aliases
-    ):
+    if any(t.is_leaf and id(t.grad) in ids for t in tensors):
         return None
     frames = list(outwards(sys._getframe(1)))
     at = frames.index(user)
     scopes = [frame.f_locals for frame in frames]
     try:
+        named = {
+            id(value)
+            for scope in scopes[at + 1 :]
+            if scope is not scopes[at]
+            for value in scope.values()
+        }
         names = [name for name, value in scopes[at].items() if id(value) in ids]
-        if not all(_is_dense(scopes[at][name]) for name in names):
+        if named & ids or not all(_is_dense(scopes[at][name]) for name in names):
             return None
-        outer = {id(value) for scope in scopes[at:] for value in scope.values()}
-        if any(id(v) in ids for scope in scopes[at + 1 :] for v in scope.values()):
-            return None
+        named.update(map(id, scopes[at].values()))
         ours = {id(tensors), id(aliases), *map(id, scopes[: at + 1])}
-        holders = [holder for holder in gc.get_referrers(*aliases) if id(holder) not in ours]
-        ours.add(id(holders))
-        # The argument tuples of the calls under way are held by nothing that the user can name.
-        if any(type(holder) is not tuple or id(holder) in outer for holder in holders):
-            return None
-        if holders and any(
-            id(h) not in ours and not _is_own_call(h, holders) for h in gc.get_referrers(*holders)
-        ):
-            return None
-        return names
+        return None if _is_in_a_container(aliases, ours, named) else names
     finally:
         for frame, scope in zip(frames[at:], scopes[at:], strict=True):
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(scope) is dict:
                 scope.clear()  # a snapshot, which would keep the user's tensors alive
 
 
-def _is_own_call(holder: Any, holders: list[Any]) -> bool:
-    """The tuple of arguments that get_referrers was itself called with."""
-    return type(holder) is tuple and list(map(id, holder)) == list(map(id, holders))
+def _is_in_a_container(aliases: list[Tensor], ours: set[int], named: set[int]) -> bool:
+    """The argument tuples and bound methods of calls under way do not count: the user cannot name them."""
+    holders = [holder for holder in gc.get_referrers(*aliases) if id(holder) not in ours]
+    if any(type(holder) not in (tuple, MethodType) or id(holder) in named for holder in holders):
+        return True
+    ours = ours | {id(holders)}
+    return bool(holders) and any(id(outer) not in ours for outer in gc.get_referrers(*holders))
 
 
 def _is_dense(tensor: Tensor) -> bool:
