@@ -23,6 +23,7 @@ from safetorch._report import report as report
 
 if TYPE_CHECKING:
     from safetorch._torch_names import *  # noqa: F403
+    from safetorch._torch_names import __version__ as __version__
 
 del TYPE_CHECKING
 # torch itself loads on first use, because pytest imports this package in every run.

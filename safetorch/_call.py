@@ -18,7 +18,8 @@ from safetorch._tensors import tensors_in
 
 Args, Kwargs = tuple[Any, ...], dict[str, Any]
 # A check runs before every call. It returns None, or a rule to consult before torch runs and a
-# function to call with the result; either may be None.
+# function to call with the result, or with FAILED; either may be None.
+FAILED: Any = object()
 Followup = tuple[Rule | None, Callable[[Any], None] | None]
 Check = Callable[[Args, Kwargs], Followup | None]
 

@@ -65,7 +65,6 @@ def stand_in(original: Any, path: str, wrap: Wrap, *, method: bool = False) -> S
     members = {
         "__call__": staticmethod(run),
         "__wrapped__": staticmethod(original),
-        "__doc__": original.__doc__,
         "__module__": getattr(original, "__module__", None),
         "path": path,
     }
@@ -76,6 +75,7 @@ def stand_in(original: Any, path: str, wrap: Wrap, *, method: bool = False) -> S
         )
         _internals.hide_from_dynamo(members["__get__"].__code__)
     guard: Any = type(getattr(original, "__name__", "guard"), (StandIn,), members)()
+    guard.__doc__ = original.__doc__  # help() ignores one that is the class's
     if isinstance(original, FunctionType):
         guard.__prepare_scriptable__ = lambda: original
     if not method:
@@ -135,11 +135,13 @@ class Detour:
         self.function.__kwdefaults__ = self.keywords
         self.function.__code__ = self.code
         vars(self.function).update(__wrapped__=self.plain, __signature__=self.signature)
+        _internals.forget_signature(self.function)
 
     def remove(self) -> None:
         self.function.__code__ = self.plain.__code__
         self.function.__kwdefaults__ = None
         del vars(self.function)["__wrapped__"], vars(self.function)["__signature__"]
+        _internals.forget_signature(self.function)
 
 
 _plain_layers: dict[int, Any] = {}  # by id, since a swapped class hashes as torch's does

@@ -8,7 +8,7 @@ from typing import Any
 from torch.overrides import has_torch_function
 
 from safetorch import _internals, _policy
-from safetorch._call import Args, Check, Followup, Guard, Kwargs, Row
+from safetorch._call import FAILED, Args, Check, Followup, Guard, Kwargs, Row
 from safetorch._rules import storage
 from safetorch._switch import Switch
 
@@ -42,19 +42,21 @@ def guard(row: Row, original: Callable[..., Any], switch: Switch) -> Callable[..
             repair = _policy.before_call(this, args, kwargs, followup[0])
             if repair is not None:
                 return repair()
+        result = FAILED
         try:
-            result = original(*args, **kwargs) if kwargs else original(*args)
+            try:
+                result = original(*args, **kwargs) if kwargs else original(*args)
+                return result
+            finally:
+                if followup and followup[1]:
+                    try:  # noqa: SIM105  (contextlib.suppress costs half a microsecond)
+                        followup[1](result)
+                    except Exception:
+                        pass  # our bookkeeping must not cost the user a result
         except Exception as error:
             repair = _policy.after_failure(this, args, kwargs, error)
             if repair is None:
                 raise
-        else:
-            if followup and followup[1]:
-                try:  # noqa: SIM105  (contextlib.suppress costs half a microsecond)
-                    followup[1](result)
-                except Exception:
-                    pass  # our bookkeeping must not cost the user a result
-            return result
         return repair()
 
     run: Any = checked if check or reads else unchecked

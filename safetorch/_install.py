@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copyreg
 import importlib
 from collections.abc import Callable
 from functools import partial, reduce
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ _ABSENT = object()
 
 # Guards are reused, because torch keeps tables of functions by id().
 _made: dict[tuple[str, int], Any] = {}
-_undo: list[Callable[[], None]] = []
+_undo: list[Callable[[], object]] = []
 installed: dict[str, Any] = {}  # the stand-ins now in torch, by path
 
 
@@ -41,6 +43,9 @@ def install() -> None:
     except BaseException:
         remove()
         raise
+    if BuiltinFunctionType not in copyreg.dispatch_table:
+        copyreg.pickle(BuiltinFunctionType, _reduce_builtin)
+        _undo.append(partial(copyreg.dispatch_table.pop, BuiltinFunctionType, None))
     PATCH.storage_at_risk = True
     PATCH.on = True
     history.begin()
@@ -76,6 +81,13 @@ def _install_row(row: Row) -> None:
     for holder in (owner, *(n for n in aliases if _holds(n, name, original))):
         _undo.append(partial(_restore, holder, name, vars(holder).get(name, _ABSENT), _made[key]))
         setattr(holder, name, _made[key])
+
+
+def _reduce_builtin(function: Any) -> Any:
+    """An F.linear taken before patch() is no longer where pickle looks it up by name."""
+    own = function.__reduce__()
+    found = (ours for ours in installed.values() if ours.__wrapped__ is function)
+    return next((ours.__reduce_ex__(2) for ours in found), own) if isinstance(own, str) else own
 
 
 def _holds(namespace: Any, name: str, original: object) -> bool:

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import cache
 from operator import attrgetter
 from types import CodeType
@@ -100,6 +102,14 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def set_version(tensor: Tensor, number: int) -> None:
+    setter = torch._C._autograd._unsafe_set_version_counter
+    try:
+        setter((tensor,), (number,))
+    except TypeError:  # older torch takes one tensor at a time
+        setter(tensor, number)  # type: ignore[arg-type]
+
+
 def storage_holders(tensor: Tensor) -> int:
     """How many tensors share this one's storage, itself included."""
     storage = tensor.untyped_storage()  # counts as one more for as long as it is held here
@@ -128,6 +138,12 @@ def hide_from_dynamo(code: CodeType) -> None:
             actions = frames._FrameAction
             strategy = frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
             frames.set_code_exec_strategy(code, strategy)
+
+
+def forget_signature(function: object) -> None:
+    """Dynamo remembers a function's parameters, and would bind them to its new code."""
+    module = sys.modules.get("torch._dynamo.variables.functions")
+    getattr(module, "_spec_cache", {}).pop(function, None)
 
 
 def register_with_jit(guard: object, original: object) -> None:
@@ -176,12 +192,18 @@ def unhooked_slots(node: Node) -> Iterator[tuple[str, Any, Tensor]]:
                 yield name, slot, data
 
 
+probing = ContextVar("safetorch_probing", default=False)  # tells our own hooks it is no backward
+
+
 def unpack_error(node: Node, name: str) -> str:
     """What backward would say on reading these saved tensors. It runs their hooks, if any."""
+    token = probing.set(True)
     try:
         getattr(node, "saved_tensors" if hasattr(node, "needs_input_grad") else "_saved_" + name)
     except RuntimeError as error:
         return str(error)
+    finally:
+        probing.reset(token)
     return ""
 
 

@@ -41,6 +41,11 @@ def bytes_needed(tensor: Tensor) -> int:
     return reach and int(tensor.storage_offset() + reach) * tensor.element_size()
 
 
+def root_of(tensor: Tensor) -> Any:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def share_storage(one: Tensor, other: Tensor) -> bool:
     return one.untyped_storage() is other.untyped_storage()
 

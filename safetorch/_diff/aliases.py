@@ -14,7 +14,7 @@ from torch import Tensor
 
 from safetorch import _internals
 from safetorch._place import outwards
-from safetorch._tensors import PLAIN, live_tensors
+from safetorch._tensors import PLAIN, live_tensors, root_of
 
 _MOST_SEARCHES = 12  # for one site; each looks through the whole heap
 
@@ -37,7 +37,7 @@ class Search:
     def verdict(self, site: object, target: Any, user: FrameType, path: Any) -> Verdict:
         if type(target) not in PLAIN or not _internals.has_own_memory(target):
             return None
-        root = target if target._base is None else target._base
+        root = root_of(target)
         # Executions with the same reference counts are taken to have the same holders.
         counts = (
             sys.getrefcount(target),

@@ -51,6 +51,7 @@ def note_backward(first_output: Any) -> None:
 def note_step(args: Args, kwargs: Kwargs) -> None:
     clock.ticks += 1
     key = id(args[0])
-    known = steps.get(key)
-    reference = known[0] if known else weakref.ref(args[0], lambda _: steps.pop(key, None))
-    steps[key] = reference, user_place(sys._getframe(2))
+    steps.pop(key, None)  # so that the newest comes last
+    steps[key] = weakref.ref(args[0]), user_place(sys._getframe(2))
+    if len(steps) > 32:
+        steps.pop(next(iter(steps)), None)

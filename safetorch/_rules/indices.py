@@ -14,6 +14,7 @@ from safetorch._tensors import first_where, shape, tensors_in
 
 RANGE_ERRORS = (
     r"out of (bounds|range)|smaller than num_classes|must be non-negative|Invalid index|INDICES"
+    r"|not in the valid range|0 <= idx"
 )
 _CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
 

@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -23,12 +24,12 @@ from safetorch._internals import COUNTS_HOLDERS, next_sequence_number, storage_h
 from safetorch._mode import mode_for
 from safetorch._place import Place, user_place
 from safetorch._rules.history import clock
-from safetorch._tensors import PLAIN, bytes_needed, share_storage
+from safetorch._tensors import PLAIN, bytes_needed, root_of, share_storage
 
 BUDGET = 2**30  # bytes of old values, for the whole process
 SMALL_BUDGET = 2**26  # masks, indices and inputs are kept only while the total is below this
 _ENTRY_BYTES = 1024  # charged for each write, so that many tiny ones are bounded too
-_LIFETIME = 2  # in training steps
+_LIFETIME, _SHORT_LIFETIME = 16, 2  # in training steps: for activations, and for the rest
 
 RESHAPING = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_")
 REPLACING = ("resize_", "resize_as_", "set_", "as_strided_")
@@ -72,6 +73,10 @@ class Write:
         self.place, self.before, self.shape = place, target._version, target.shape
         self.sequence_number, self.step = next_sequence_number(), _tally.steps
         self.grad_enabled = is_grad_enabled()
+
+    def has_expired(self) -> bool:
+        lifetime = _LIFETIME if self.outside_graph is None else _SHORT_LIFETIME
+        return self.step + lifetime <= _tally.steps
 
 
 class _Tally:
@@ -121,7 +126,7 @@ def journal_of(tensor: Tensor) -> Journal | None:
     return journals.get(tensor.untyped_storage()._cdata)
 
 
-def end_of_backward(used: list[Journal], new_step: bool) -> None:
+def end_of_backward(used: set[Journal], new_step: bool) -> None:
     """Let go of values that a freed graph has used, and of those too old to be needed."""
     _tally.steps += new_step
     for journal in used:
@@ -129,8 +134,8 @@ def end_of_backward(used: list[Journal], new_step: bool) -> None:
         if all(write.outside_graph is None for write in journal.undoable):
             journal.drop_values()
     for journal in list(restorable):
-        if old := sum(write.step + _LIFETIME <= _tally.steps for write in journal.undoable):
-            journal.drop_values(old)
+        if expired := len(list(takewhile(Write.has_expired, journal.undoable))):
+            journal.drop_values(expired)
 
 
 def watcher(name: str) -> Check:
@@ -174,7 +179,7 @@ def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Followup |
     if name == "__setitem__" and _assigns_itself(target, args[1], args[2]):
         name = "nothing"
     write = Write(target, user_place(_caller(2)))
-    root: Any = target if target._base is None else target._base
+    root = root_of(target)
     write.lost = _reason_not_to_keep(name, target, root)
     if not write.lost:
         write.outside_graph = None if root.requires_grad else root._cdata
@@ -196,8 +201,12 @@ def _is_basic(index: Any) -> bool:
     return all(type(part) in (int, slice, type(None), type(...)) for part in parts)
 
 
+def is_parameter(root: Tensor) -> bool:
+    return root.is_leaf and (root.requires_grad or isinstance(root, torch.nn.Parameter))
+
+
 def _reason_not_to_keep(name: str, target: Tensor, root: Any) -> str:
-    if root.is_leaf and (root.requires_grad or isinstance(root, torch.nn.Parameter)):
+    if is_parameter(root):
         return PARAMETER
     if not (COUNTS_HOLDERS and _internals.SEES_SAVED_TENSORS) or name in REPLACING:
         return UNSUPPORTED

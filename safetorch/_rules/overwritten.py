@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from safetorch import _internals
-from safetorch._call import Args, Call, Followup, Kwargs
+from safetorch._call import FAILED, Args, Call, Followup, Kwargs
 from safetorch._errors import SafeTorchError
 from safetorch._finding import Finding, Repair, as_explanation, rule
 from safetorch._handlers import is_handled
@@ -20,6 +21,7 @@ from safetorch._rules import graph, history, journal, state
 from safetorch._rules.journal import Journal, Write
 from safetorch._rules.restore import Outdated, Timeline, outdated_in, restore
 from safetorch._switch import PATCH
+from safetorch._tensors import root_of, shape, share_storage
 
 NAME = "overwritten"
 _ERROR = r"modified by an inplace operation"
@@ -33,73 +35,126 @@ _REPAIR = Repair("gave backward the values from before the write", edit="unshare
 def before_backward(args: Args, kwargs: Kwargs) -> Followup | None:
     """The check on the engine's entry: outputs, gradients, retain_graph, create_graph."""
     history.clock.ticks += 1
-    used: list[Journal] = []
-    # In any other case torch is left to fail, if it needs the values, and the rules below speak.
-    may_repair = journal.restorable and not args[3] and mode_for(NAME) == "repair"
-    if may_repair and not is_handled(sys._getframe(2), RuntimeError):
-        used = _hook_old_values(args[0])
-    if args[2] or _internals.in_backward():
-        return None, _tick
+    frees = not (args[2] or _internals.in_backward())
     new_step = _internals.next_sequence_number() != history.clock.backward_at
-    history.note_backward(args[0][0])
+    if frees:
+        history.note_backward(args[0][0])
+    if not journal.restorable:
+        return None, _tick
+    restoration = _Restoration()
+    # In any other case torch is left to fail, if it needs the values, and the rules below speak.
+    if (
+        not args[3]
+        and mode_for(NAME) == "repair"
+        and not is_handled(sys._getframe(2), RuntimeError)
+    ):
+        restoration.prepare(args[0])
 
     def finish(result: Any) -> None:
         _tick(result)
-        journal.end_of_backward(used, new_step)
+        restoration.close()
+        if frees and result is not FAILED:
+            journal.end_of_backward(restoration.journals, new_step)
 
-    return None, finish if journal.restorable else _tick
+    return None, finish
 
 
 def _tick(result: Any) -> None:
     history.clock.ticks += 1  # again, for the marks that other threads made meanwhile
 
 
-def _hook_old_values(outputs: Any) -> list[Journal]:
-    used, announced = [], set[Place]()
-    with _internals.undispatched():
-        for item, write, values in restore(graph.roots_of(outputs), set(journal.restorable)):
-            if hasattr(item.node, "needs_input_grad"):  # a custom backward may write to it
-                values = values.clone()
-            finding = _finding(item, write)._replace(repair=_REPAIR)
-            item.slot.register_hooks(*_hooks(values, finding, item.error, announced))
-            used.append(journal.journal_of(item.tensor))
-    return list(filter(None, dict.fromkeys(used)))
+class _Restoration:
+    """The old values that one backward pass is given."""
+
+    def __init__(self) -> None:
+        self.journals: set[Journal] = set()
+        self._announced: set[Place | None] = set()
+        self._handles: list[Any] = []
+        self._lent: list[tuple[Tensor, Tensor, int]] = []
+
+    def prepare(self, outputs: Any) -> None:
+        # A tensor that cannot be given its values still makes torch fail, as it would have.
+        with suppress(Exception), _internals.undispatched():
+            for item, write, values in restore(graph.roots_of(outputs), set(journal.restorable)):
+                self.journals.update(filter(None, [journal.journal_of(item.tensor)]))
+                finding = _finding(item, write, _REPAIR)
+                is_custom = hasattr(item.node, "needs_input_grad")  # it may write to what it gets
+                try:
+                    hooks = _hooks(
+                        values.clone() if is_custom else values,
+                        finding,
+                        item.error,
+                        self._announced,
+                    )
+                    item.slot.register_hooks(*hooks)
+                except RuntimeError:
+                    if not is_custom:
+                        self._lend_during(item, values, finding)
+
+    def _lend_during(self, item: Outdated, values: Tensor, finding: Finding) -> None:
+        """torch refuses hooks on a tensor that joined the graph after it was saved, as `h` does
+        in `h = zeros(); h += layer(h)`. It points at its old values while that one node runs."""
+        tensor, saved_at = item.tensor, item.version
+
+        def lend(gradients: Any) -> None:
+            _announce(finding, self._announced)
+            with _internals.unobserved(), _internals.undispatched():
+                self._lent.append((tensor, tensor.data, tensor._version))
+                tensor.data = values
+                _internals.set_version(tensor, saved_at)
+
+        self._handles += item.node.register_prehook(lend), item.node.register_hook(self._take_back)
+
+    def _take_back(self, *gradients: Any) -> None:
+        with _internals.unobserved():
+            while self._lent:
+                tensor, own_data, version = self._lent.pop()
+                tensor.data = own_data
+                _internals.set_version(tensor, version)
+
+    def close(self) -> None:
+        self._take_back()
+        while self._handles:
+            self._handles.pop().remove()
 
 
-def _hooks(values: Tensor, finding: Finding, error: str, announced: set[Place]) -> Any:
-    place = finding.place
-    assert place is not None
+def _announce(finding: Finding, announced: set[Place | None]) -> None:
+    if finding.place not in announced and finding.place is not None:
+        announced.add(finding.place)
+        record(NAME, REPAIRED, finding, finding.place, None)
 
+
+def _hooks(values: Tensor, finding: Finding, error: str, announced: set[Place | None]) -> Any:
     def unpack(old: Tensor) -> Tensor:
+        if _internals.probing.get():
+            return old
         # Only now is it certain that a backward needs the values. A retained graph can get here
         # again later, in another mode or with create_graph=True, which turns grad mode on.
         mode = mode_for(NAME) if PATCH.on else "off"
-        if mode == "strict":
-            record(NAME, RAISED, finding, place, None)
-            raise SafeTorchError(
-                f"{as_explanation(NAME, finding, place)}\n  torch's error: {error}"
-            )
-        if mode == "off":
-            raise RuntimeError(error)
-        if torch.is_grad_enabled():
-            refused = finding._replace(notes=[*finding.notes, _SECOND_ORDER], repair=None)
-            record(NAME, EXPLAINED, refused, place, None)
-            failure = RuntimeError(error)
-            failure.add_note(as_explanation(NAME, refused, place))
-            raise failure
-        if place not in announced:
-            announced.add(place)
-            record(NAME, REPAIRED, finding, place, None)
+        if mode != "repair" or torch.is_grad_enabled():
+            raise _late_refusal(mode, finding, error)
+        _announce(finding, announced)
         return old
 
     return lambda _: values, unpack
 
 
-def _finding(item: Outdated | None, write: Write) -> Finding:
-    saver = (
-        f"{item.node.name()} had saved it, with shape {tuple(item.tensor.shape)}" if item else ""
-    )
-    return Finding(_WHAT, _FIX, [saver] if saver else [], place=write.place)
+def _late_refusal(mode: str, finding: Finding, error: str) -> RuntimeError:
+    failure, place = RuntimeError(error), finding.place
+    if mode == "off" or place is None:
+        return failure
+    if torch.is_grad_enabled():
+        finding = finding._replace(notes=[*finding.notes, _SECOND_ORDER], repair=None)
+        record(NAME, EXPLAINED, finding, place, None)
+        failure.add_note(as_explanation(NAME, finding, place))
+        return failure
+    record(NAME, RAISED, finding, place, None)
+    return SafeTorchError(f"{as_explanation(NAME, finding, place)}\n  torch's error: {error}")
+
+
+def _finding(item: Outdated | None, write: Write, repair: Repair | None = None) -> Finding:
+    notes = [f"{item.node.name()} had saved it, with shape {shape(item.tensor)}"] if item else []
+    return Finding(_WHAT, _FIX, notes, repair, write.place)
 
 
 def _culprit(call: Call) -> Outdated | None:
@@ -135,16 +190,23 @@ def stepped(call: Call) -> Finding | None:
     write = _first_write(item, size, then)
     if write is not None and write.before == then and (item or list(write.shape) == size):
         return _stepped_at(write.place, call) if write.lost == journal.PARAMETER else None
-    for reference, place in list(history.steps.values()):
-        for group in getattr(reference(), "param_groups", ()):
-            for weight in group["params"]:
-                if item is not None:
-                    found = weight.untyped_storage() is item.tensor.untyped_storage()
-                else:
-                    found = weight._version == now and sorted(weight.shape) == sorted(size)
-                if found:
-                    return _stepped_at(place, call)
-    return None
+    place = _step_that_changed(item, size, now)
+    return _stepped_at(place, call) if place else None
+
+
+def _step_that_changed(item: Outdated | None, size: list[int], version: int) -> Place | None:
+    def is_it(weight: Tensor) -> bool:
+        if item is None:  # a layer may have saved it transposed
+            return weight._version == version and sorted(weight.shape) == sorted(size)
+        return _internals.has_own_memory(weight) and share_storage(weight, item.tensor)
+
+    steps = [(reference(), place) for reference, place in reversed(list(history.steps.values()))]
+    for optimizer, place in steps:
+        if optimizer and any(is_it(w) for group in optimizer.param_groups for w in group["params"]):
+            return place
+    if item is not None and not journal.is_parameter(root_of(item.tensor)):
+        return None
+    return next((place for optimizer, place in steps if optimizer is None), None)
 
 
 def _stepped_at(place: Place, call: Call) -> Finding:

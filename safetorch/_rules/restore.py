@@ -13,7 +13,7 @@ from safetorch import _internals
 from safetorch._internals import Node, RawTensor, saved_versions, unhooked_slots, unpack_error
 from safetorch._rules import graph
 from safetorch._rules.journal import Geometry, Journal, Write, journal_of
-from safetorch._tensors import span
+from safetorch._tensors import root_of, span
 
 
 class Outdated(NamedTuple):
@@ -89,8 +89,7 @@ class Timeline:
         if at is None or tensor._version != self._now or tensor.is_conj() or tensor.is_neg():
             return None
         # A write through detach() was probably meant for a copy, so it is not made to work.
-        root = tensor if tensor._base is None else tensor._base
-        return at if self._only_for[at] <= {root._cdata} else None
+        return at if self._only_for[at] <= {root_of(tensor)._cdata} else None
 
     def values(self, item: Outdated, at: int) -> Tensor:
         """The old tensor. Asked for from newest to oldest, the whole journal is undone once."""
@@ -146,5 +145,6 @@ def restore(
         ready.sort(key=lambda entry: entry[0])
         for at, timeline, item in ready:
             yield item, timeline.writes[at], timeline.values(item, at)
-        lists = (i.node for _, _, i in ready if len(_internals.raw_slots(i.node, i.name)) > 1)
+        hooked = (item for _, _, item in ready if item.slot.unpack_hook is not None)
+        lists = (i.node for i in hooked if len(_internals.raw_slots(i.node, i.name)) > 1)
         nodes = list(dict.fromkeys(lists))

@@ -13,8 +13,8 @@ from safetorch._place import printable
 from safetorch._tensors import shape
 
 SHAPE_ERRORS = (
-    r"(?is)^(?!.*(storage|contiguous|view size|dtype|device))"
-    r".*(shape|size|dim|\d-?D\b|channel|elements|expected hidden|hx|multi-target)"
+    r"(?is)^(?!.*(storage|contiguous|view size|set_sizes|dtype|device))"
+    r".*(shape|size|dim|\d-?D\b|channel|elements|expected hidden|hx|multi-target|number of)"
 )
 
 

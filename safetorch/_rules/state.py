@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from safetorch import _internals
-from safetorch._call import Args, Call, Followup, Kwargs
+from safetorch._call import FAILED, Args, Call, Followup, Kwargs
 from safetorch._finding import Change, Finding, Repair, rule
 from safetorch._internals import Node
 from safetorch._place import Place, user_place
@@ -44,6 +44,8 @@ class Mark:
         self.refused: tuple[Place, str] | None = None  # why it was spent but not detached
 
     def attach(self, result: Any) -> None:
+        if result is FAILED:
+            return
         parts = (result,) if isinstance(result, Tensor) else list(tensors_in(result))
         for part in parts:
             if (node := part.grad_fn) is not None:

@@ -14,7 +14,7 @@ from safetorch._call import WARILY, Args, Call, Followup, Kwargs
 from safetorch._finding import Change, Finding, Repair, rule
 from safetorch._internals import RawTensor, has_own_memory, unobserved
 from safetorch._switch import PATCH
-from safetorch._tensors import PLAIN, bytes_needed, live_tensors, shape, span
+from safetorch._tensors import PLAIN, bytes_needed, live_tensors, root_of, shape, span
 
 
 def outruns(tensor: Tensor) -> bool:
@@ -113,8 +113,7 @@ def outrun(call: Call) -> Finding | None:
     notes = [
         f"its shape {shape(tensor)} takes {needs} bytes: out of bounds for storage of size {has}"
     ]
-    whole = tensor if tensor._base is None else tensor._base
-    if name == "out" and call.kind is None and needs == tensor.nbytes == whole.nbytes:
+    if name == "out" and call.kind is None and needs == tensor.nbytes == root_of(tensor).nbytes:
         change = Change("out", tensor, _with_new_storage, "")
         repair = Repair("gave the buffer new storage", [change], edit="allocate")
         fix = "before this call, out.untyped_storage().resize_(out.nbytes), or leave out= away"

@@ -1,0 +1,175 @@
+"""--diff: every patch is applied with git, and the result is run on plain torch."""
+
+import json
+import subprocess
+import textwrap
+
+import pytest
+from support import RESTORES, ROOT, needs_restore, python, write
+
+RUN_CASES = """
+    import importlib, json, pathlib, sys, torch
+    from support import bits
+    results = {}
+    for path in sorted(pathlib.Path("programs").glob("*.py")):
+        if len(sys.argv) == 1 or path.stem in sys.argv:
+            main = importlib.import_module(f"programs.{path.stem}").main
+            torch.manual_seed(0)
+            results[path.stem] = repr(bits(main(False)))
+    print(json.dumps(results))
+"""
+
+
+def diff_and_apply(folder, script="train.py"):
+    done = python("-m", "safetorch", "--diff", "fixes.patch", script, cwd=folder)
+    assert "fixes.patch" in done.stderr, done.stderr
+    if (folder / "fixes.patch").read_bytes():
+        subprocess.run(["git", "apply", "fixes.patch"], cwd=folder, check=True, capture_output=True)
+    return done
+
+
+def test_repair_cases_get_patches_and_none_is_wrong(tmp_path):
+    sources = {
+        path.stem: path.read_text()
+        for path in (ROOT / "tests" / "cases").glob("*/*.py")
+        if 'EXPECT = "repair"' in path.read_text() and (RESTORES or path.parent.name != "autograd")
+    }
+    for name, source in sources.items():
+        write(tmp_path / "programs" / f"{name}.py", source)
+    write(tmp_path / "support.py", (ROOT / "tests" / "support.py").read_text())
+    write(tmp_path / "train.py", RUN_CASES)
+    repaired = json.loads(diff_and_apply(tmp_path).stdout)
+    changed = [
+        n for n, s in sources.items() if (tmp_path / "programs" / f"{n}.py").read_text() != s
+    ]
+    plain = python("train.py", *changed, cwd=tmp_path)
+    assert json.loads(plain.stdout or "0") == {name: repaired[name] for name in changed}, (
+        plain.stderr
+    )
+    assert len(changed) >= 0.8 * len(sources)
+    assert "policy_cell_state_times_done_mask" not in changed
+
+
+def test_text_survives_and_the_patch_outlives_a_failure(tmp_path):
+    def source(view, cast):
+        return (
+            "\ufeffimport os, torch\r\n"
+            "os.chdir('..')\r\n"
+            "if True:\r\n"
+            f"\tgröße = 'né'; y = (torch.ones(2, 3)  # ünï\r\n"
+            f'\t\t.t()\r\n\t\t.{view}(\r\n\t\t\t-1,  # "all"\r\n\t\t))\r\n'
+            f"\tprint('é', torch.nn.Linear(1, 1)(\r\n\t\tinput = torch.ones(1).double(){cast}  # x\r\n\t))\r\n"
+            "1 / 0"
+        ).encode()
+
+    script = tmp_path / "my é dir" / "tr ain.py"
+    script.parent.mkdir()
+    script.write_bytes(source("view", ""))
+    assert diff_and_apply(tmp_path, "my é dir/tr ain.py").returncode == 1
+    assert script.read_bytes() == source("reshape", ".float()")
+
+
+# Each program is repaired at run time, and the obvious edit would be wrong.
+UNCERTAIN = {
+    "two dtypes on one line": """
+        for layer in (nn.Linear(1, 1), nn.Linear(1, 1).double()):
+            layer(torch.ones(1).double())
+    """,
+    "another callee on the line": """
+        for function in (nn.Linear(1, 1), torch.sin):
+            function(torch.ones(1).double())
+    """,
+    "a user's function on the line": """
+        for function in (nn.Linear(1, 1), lambda x: x):
+            function(torch.ones(1).double())
+    """,
+    "called through map": """
+        list(map(nn.Linear(1, 1), [torch.ones(1).double()]))
+    """,
+    "view by dtype too": """
+        for how in (-1, torch.int32):
+            torch.ones(2, 2).t().view(how)
+    """,
+    "unrolled": """
+        cell, h = nn.GRUCell(1, 1), torch.zeros(1)
+        for batch in torch.ones(2, 2, 1):
+            for x in batch:
+                h = cell(x, h)
+            h.backward()
+    """,
+    "installed": """
+        sys.path.append("site-packages")
+        import library
+        library.flat(torch.ones(2, 2).t())
+    """,
+}
+SHARED_WRITES = {
+    "the caller sees the write": """
+        def shift(y):
+            y += 1
+        y = torch.ones(2, requires_grad=True).exp()
+        shift(y)
+        y.sum().backward()
+    """,
+    "a list sees the write": """
+        y = torch.ones(2, requires_grad=True).exp()
+        kept = [y]
+        y += 1
+        kept[0].sum().backward()
+    """,
+    "a view sees the write": """
+        y = torch.ones(2, requires_grad=True).exp()
+        head = y[:1]
+        y[0] = 3
+        head.sum().backward()
+    """,
+    "only another execution is seen": """
+        def shift(y):
+            y += 1
+            return y
+        shift(torch.ones(2, requires_grad=True).exp()).sum().backward()
+        counter = torch.zeros(1)
+        shift(counter)
+    """,
+    "it would promote": """
+        y = torch.ones(2, requires_grad=True).exp()
+        y += torch.ones(2).double()
+        y.sum().backward()
+    """,
+}
+
+
+def program(bodies):
+    functions = (
+        f"def f{at}():{textwrap.indent(textwrap.dedent(body), '    ')}f{at}()\n"
+        for at, body in enumerate(bodies)
+    )
+    return "import sys, torch\nfrom torch import nn\n" + "".join(functions)
+
+
+@pytest.mark.parametrize("bodies", [UNCERTAIN, pytest.param(SHARED_WRITES, marks=needs_restore)])
+def test_advice_where_no_edit_is_certain(tmp_path, bodies):
+    write(tmp_path / "site-packages" / "library.py", "def flat(x):\n    return x.view(-1)\n")
+    write(tmp_path / "train.py", program(bodies.values()))
+    done = diff_and_apply(tmp_path)
+    assert (done.returncode, (tmp_path / "fixes.patch").read_text()) == (0, "")
+    assert done.stderr.partition("by hand:\n")[2].count("train.py:") == len(bodies)
+
+
+@needs_restore
+def test_edits_keep_precedence_and_layout(tmp_path):
+    lines = {
+        "y *= w + 1": "y = y * (w + 1)",
+        "if True: y[0] = 2": "if True: y = y.clone(); y[0] = 2",
+        "y = nn.functional.elu(y, inplace=True)": "y = nn.functional.elu(y.clone(), inplace=True)",
+        "y = torch.stack(v for v in w)": "y = torch.stack(list(v for v in w))",
+        "y = nn.Linear(2, 2)(w.double() * 2)": "y = nn.Linear(2, 2)((w.double() * 2).float())",
+    }
+
+    def source(statements):
+        start = "\nw = torch.ones(2, requires_grad=True)\ny = w.exp()\n"
+        return program(f"{start}{line}\ny.sum().backward()\n" for line in statements)
+
+    script = write(tmp_path / "train.py", source(lines))
+    diff_and_apply(tmp_path)
+    assert script.read_text() == source(lines.values())

@@ -1,0 +1,280 @@
+"""Where the other rules stop: lossy casts, side effects, handlers and failures of our own."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_explained, assert_repaired, found, text_of
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import default_collate
+
+import safetorch
+from safetorch._rules import dtypes
+
+ones = torch.ones
+
+
+@pytest.mark.parametrize(
+    "program, rule, words",
+    [
+        (lambda: nn.GRU(2, 2)(ones(1, 2, dtype=torch.uint8)), "input-dtype", "/ 255"),
+        (
+            lambda: nn.Linear(1, 1)(torch.tensor([1e300], dtype=torch.float64)),
+            "input-dtype",
+            "overflows",
+        ),
+        (lambda: nn.Linear(1, 1)(torch.tensor([2**24 + 1])), "input-dtype", "16777217"),
+        (lambda: nn.Linear(1, 1)(torch.tensor([2**63 - 1])), "input-dtype", "exactly"),
+        (lambda: ones(3).gather(0, torch.tensor([0.5])), "index-dtype", "0.5 (at [0])"),
+        (lambda: ones(3).gather(0, torch.tensor([torch.nan])), "index-dtype", "nan"),
+        (
+            lambda: ones(999).gather(0, torch.tensor([257.0]).bfloat16()),
+            "index-dtype",
+            "too narrow",
+        ),
+        (lambda: ones(3).index_select(0, ones(3).bool()), "index-dtype", "mask"),
+        (lambda: ones(3).gather(0, torch.tensor([7.0])), "index-range", "from 0 to 2"),
+        (lambda: ones(2).masked_fill(torch.tensor([0, -1e9]), 0), "mask-dtype", "neither"),
+        (lambda: ones(2).long().__setitem__([0], ones(1) / 2), "value-dtype", "fraction"),
+        (lambda: F.cross_entropy(ones(2, 1), ones(2, 1).long()), "target-dtype", "binary_cross"),
+        (
+            lambda: F.binary_cross_entropy_with_logits(ones(1), torch.tensor([255])),
+            "target-dtype",
+            "255",
+        ),
+        (
+            lambda: F.scaled_dot_product_attention(*[ones(2, 2)] * 3, ones(2, 2).double().tril()),
+            "mask-dtype",
+            "added",
+        ),
+        (lambda: torch.stack({ones(1), ones(1)}), "stack-items", "set"),
+        (lambda: torch.stack([ones(1)] * 5 + [ones(2)]), "shape", "item 5"),
+        (lambda: ones(3, requires_grad=True)[0].zero_(), "illegal-write", "view of a leaf"),
+        (lambda: nn.LSTM(2, 3)(ones(4, 2, 2), (ones(1, 2, 3),)), "shape", "c is missing"),
+        (
+            lambda: nn.GRU(2, 3, batch_first=True)(ones(4, 5, 2), ones(4, 1, 3)),
+            "shape",
+            "batch_first",
+        ),
+    ],
+)
+def test_explained_instead_of_repaired(program, rule, words):
+    assert_explained(program, rule, words)
+    assert {action for _, action in found()} == {"explained"}
+
+
+def test_layer_is_named_by_its_place_in_the_model():
+    model = nn.Sequential(nn.Identity(), nn.Sequential(nn.Linear(3, 4), nn.Linear(5, 2)))
+    assert_explained(lambda: model(ones(2, 3)), "shape", "Linear '1.1'", "5 features", "(2, 4)")
+
+
+def test_deepcopy_names_the_attribute():
+    model = nn.ModuleDict({"head": nn.Linear(1, 1)})
+    model.head.last = model.head(ones(1))
+    assert_explained(lambda: copy.deepcopy(model), "attached-tensor", "`head.last`")
+
+
+def test_second_backward_names_the_right_first_one_and_the_carrier():
+    def program():
+        maker, judge = nn.Linear(2, 2), nn.Linear(2, 1)
+        fake = maker(ones(2)).tanh()
+        on_real, on_fake = judge(ones(2)), judge(fake)
+        on_real.backward()
+        on_fake.backward()
+        judge(fake).backward()
+
+    assert "on_real.backward" not in assert_explained(
+        program, "second-backward", "on_fake.backward", "`fake`"
+    )
+
+
+def test_grad_mode_left_off():
+    with torch.no_grad():
+        assert_explained(
+            lambda: nn.Linear(1, 1)(ones(1)).backward(), "no-graph", "grad mode is off"
+        )
+
+
+def test_hooks_run_as_under_the_hand_fix():
+    def program(fixed):
+        layer, calls = nn.TransformerDecoderLayer(4, 2, 8, dropout=0.5), []
+        for name, part in layer.named_modules():
+            part.register_forward_hook(lambda *_, name=name: calls.append(name))
+        memory = torch.randn(3, 2, 4, dtype=torch.float64)
+        return layer(tgt=torch.randn(3, 2, 4), memory=memory.float() if fixed else memory), calls
+
+    assert_repaired(program, "input-dtype")
+
+
+def test_hook_that_converts_the_input_is_left_to_it(patched):
+    layer = nn.TransformerEncoderLayer(4, 2, 8)
+    layer.self_attn.register_forward_pre_hook(lambda _, args: tuple(a.float() for a in args))
+    assert layer(ones(3, 2, 4).bfloat16()).dtype == torch.float32
+    assert not found()
+
+
+def test_float64_under_autocast():
+    def program(fixed):
+        x = torch.randn(2, 3, dtype=torch.float64)
+        with torch.autocast("cpu"):
+            return nn.Linear(3, 2)(x.float() if fixed else x)
+
+    assert_repaired(program, "input-dtype")
+
+
+def test_collate_of_flipped_and_mixed_samples():
+    def flipped(fixed):
+        image = np.arange(4.0)[::-1]
+        return default_collate([{"x": image.copy() if fixed else image}] * 2)
+
+    assert_repaired(flipped, "negative-stride")
+
+
+def test_mixed_loss_without_a_graph_is_untouched(patched):
+    with torch.no_grad():
+        F.huber_loss(ones(2, requires_grad=True), ones(2).double())
+    F.l1_loss(ones(2, requires_grad=True), ones(2).double()).backward()
+    assert not found()
+
+
+def test_repair_leaves_the_callers_things_alone(patched):
+    criterion = nn.CrossEntropyLoss(weight=ones(2).double())
+    labels, items = ones(1), [np.ones(1, dtype="f"), ones(1)]
+    criterion(ones(1, 2), labels)
+    torch.stack(items)
+    assert (criterion.weight.dtype, labels.dtype) == (torch.float64, torch.float32)
+    assert type(items[0]) is np.ndarray
+
+
+def test_strict_mode_does_not_use_up_a_generator(patched):
+    items = (ones(1) for _ in range(3))
+    with safetorch.strict(), pytest.raises(TypeError):
+        torch.stack(items)
+    assert len(list(items)) == 3
+
+
+class Complains(TorchFunctionMode):
+    """Stands in for kernels that no CPU build has."""
+
+    def __init__(self, name, message, when):
+        super().__init__()
+        self.name, self.message, self.when = name, message, when
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ == self.name and self.when(args):
+            raise RuntimeError(self.message)
+        return func(*args, **(kwargs or {}))
+
+
+def test_convolution_is_retried_on_contiguous_input():
+    message = "set_sizes_and_strides is not allowed on a Tensor created from .data or .detach()."
+
+    def program(fixed):
+        x = torch.randn(1, 4, 4, 2).permute(0, 3, 1, 2)
+        with Complains("conv2d", message, lambda args: not args[0].is_contiguous()):
+            return nn.Conv2d(2, 2, 1)(x.contiguous() if fixed else x)
+
+    assert_repaired(program, "layout")
+
+
+def test_rnn_is_retried_on_a_contiguous_state():
+    def program(fixed):
+        state = torch.randn(3, 2, 4).transpose(0, 1)
+        with Complains(
+            "gru", "rnn: hx is not contiguous", lambda args: not args[1].is_contiguous()
+        ):
+            return nn.GRU(2, 4, 2)(torch.randn(5, 3, 2), state.contiguous() if fixed else state)
+
+    assert_repaired(program, "layout")
+
+
+@pytest.mark.parametrize("failures, action", [(1, "repaired"), (5, None)])
+def test_storage_race_is_retried_once(failures, action):
+    attempts = []
+    message = "setStorage: sizes [2] are out of bounds for storage of size 0"
+    with Complains("stack", message, lambda _: attempts.append(1) or len(attempts) <= failures):
+        if action:
+            assert safetorch.stack([ones(2)]).shape == (1, 2)
+        else:
+            with pytest.raises(RuntimeError, match="setStorage"):
+                safetorch.stack([ones(2)])
+    assert len(attempts) == 2
+    assert found() == ({("storage", action)} if action else set())
+
+
+@pytest.mark.parametrize("when", ["before patch", "after patch", "typed storage"])
+def test_shrunken_storage_is_seen_whenever_it_happened(when):
+    whole = ones(8)
+    if when != "before patch":
+        safetorch.patch()
+    with warnings.catch_warnings(action="ignore"):
+        tail = whole[4:]
+        whole.storage().resize_(4) if when == "typed storage" else whole.untyped_storage().resize_(
+            16
+        )
+    safetorch.patch()
+    assert torch.stack([whole[:4]]).sum() == 4
+    with pytest.raises(safetorch.SafeTorchError, match=r"tensors\[1\]"):
+        torch.stack([whole[:4], tail])
+
+
+def test_part_of_a_released_buffer_is_not_given_new_storage(patched):
+    buffer = ones(4, 2)
+    part = buffer[:2]
+    buffer.untyped_storage().resize_(0)
+    with pytest.raises(safetorch.SafeTorchError):
+        torch.stack([ones(2), ones(2)], out=part)
+    assert buffer.untyped_storage().nbytes() == 0
+
+
+@pytest.mark.parametrize(
+    "layer, name", [(nn.LSTM(2, 2), "weight_hh_l0"), (nn.Conv1d(2, 2, 1), "bias")]
+)
+def test_released_weight_that_would_crash(patched, layer, name):
+    layer = copy.deepcopy(layer)
+    getattr(layer, name).untyped_storage().resize_(0)
+    with pytest.raises(safetorch.SafeTorchError, match=name):
+        layer(ones(2, 2, 2))
+
+
+@pytest.mark.parametrize(
+    "clause, owns",
+    [
+        ("except RuntimeError:", True),
+        ("except:", True),
+        ("except Exception as error:", True),
+        ("except (KeyError, builtins.RuntimeError):", True),
+        ("except KeyError:\n        pass\n    except RuntimeError:", True),
+        ("except KeyError:", False),
+        ("except torch.OutOfMemoryError if False else KeyError:", False),
+        ("except safetorch.SafeTorchError:", False),
+        ("finally:", False),
+    ],
+)
+@pytest.mark.parametrize(
+    "body", ["x.view(-1)", "[x.view(-1) for _ in 'a']", "with torch.no_grad(): x.view(-1)"]
+)
+def test_a_handler_in_the_same_function_owns_the_error(patched, clause, owns, body):
+    names = {"torch": torch, "safetorch": safetorch, "builtins": __import__("builtins")}
+    exec(f"def probe(x):\n    try:\n        {body}\n    {clause}\n        x = None", names)
+    names["probe"](ones(2, 3).t())
+    assert found() == (set() if owns else {("view-copy", "repaired")})
+
+
+def test_a_failing_diagnosis_leaves_torchs_error(patched, monkeypatch):
+    monkeypatch.setattr(dtypes, "weights_of", lambda call: 1 / 0)
+    with pytest.raises(RuntimeError, match="dtype") as caught:
+        nn.Linear(1, 1)(ones(1).double())
+    assert "safetorch" not in text_of(caught.value)
+    assert caught.value.__context__ is None
+
+
+def test_guards_work_under_a_default_device(patched):
+    with torch.device("cpu"):
+        assert nn.Linear(1, 1)(ones(1).double()).dtype == torch.float32
+        assert ones(2, 3).t().view(-1).sum() == 6
+    assert [entry["count"] for entry in safetorch.report()] == [1, 1]
