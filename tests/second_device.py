@@ -1,8 +1,8 @@
 """A second device, "xdev", with real data on CPU-only torch.
 
 It rests on an experimental API and must be imported before the process's first backward(), so it
-runs in a subprocess. It raises torch's own RNN device errors; the generic device error below is an
-imitation. It knows nothing of cuDNN or of device-side asserts, and its tensors are a subclass.
+runs in a subprocess. It raises torch's own RNN device errors; the other device errors below are
+imitations. It knows nothing of cuDNN or of device-side asserts, and its tensors are a subclass.
 """
 
 import torch
@@ -38,6 +38,8 @@ class XTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args, kwargs=None):
         kwargs = dict(kwargs or {})
+        if func is aten._pack_padded_sequence.default:
+            return _pack(*args)
         if func not in (
             aten.copy_.default,
             aten._to_copy.default,
@@ -64,6 +66,13 @@ class XTensor(torch.Tensor):
         return return_and_correct_aliasing(
             func, args, kwargs, tree_map_only(torch.Tensor, cls, out)
         )
+
+
+def _pack(data, lengths, batch_first):
+    if isinstance(lengths, XTensor):
+        raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor, but got 1D xdev:0")
+    packed, batch_sizes = aten._pack_padded_sequence(data.host, lengths, batch_first)
+    return XTensor(packed), batch_sizes
 
 
 @torch.library.impl("aten::empty.memory_format", "privateuseone")

@@ -161,7 +161,7 @@ def test_edits_keep_precedence_and_layout(tmp_path):
     lines = {
         "y *= w + 1": "y = y * (w + 1)",
         "if True: y[0] = 2": "if True: y = y.clone(); y[0] = 2",
-        "y = nn.functional.elu(y, inplace=True)": "y = nn.functional.elu(y.clone(), inplace=True)",
+        "y = nn.ELU(inplace=True)(y)": "y = nn.ELU(inplace=True)(y.clone())",
         "y = torch.stack(v for v in w)": "y = torch.stack(list(v for v in w))",
         "y = nn.Linear(2, 2)(w.double() * 2)": "y = nn.Linear(2, 2)((w.double() * 2).float())",
     }

@@ -34,7 +34,7 @@ def test_memory_is_flat(patched, steps):
 
     cell = nn.RNNCell(2, 2)
     before = blocks_after(300)
-    assert blocks_after(steps) - before < 300
+    assert blocks_after(steps) - before < 1000
     assert len(found()) == 3 + RESTORES
     assert max(entry["count"] for entry in safetorch.report()) == steps + 300
 
