@@ -16,7 +16,8 @@ from safetorch._place import MACHINERY, outwards, owners, printable
 from safetorch._switch import Switch
 from safetorch._tensors import tensors_in
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 # A check runs before every call. It returns None, or a rule to consult before torch runs and a
 # function to call with the result, or with FAILED; either may be None.
 FAILED: Any = object()

@@ -62,7 +62,7 @@ def stand_in(original: Any, path: str, wrap: Wrap, *, method: bool = False) -> S
     run = wrap(original)
     for name in ("__name__", "__qualname__", "__doc__"):  # bound methods show these
         setattr(run, name, getattr(original, name, path))
-    members = {
+    members: dict[str, Any] = {
         "__call__": staticmethod(run),
         "__wrapped__": staticmethod(original),
         "__module__": getattr(original, "__module__", None),

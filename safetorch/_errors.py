@@ -35,5 +35,9 @@ def also_a(kind: type[Exception]) -> type[SafeTorchError]:
     return blend  # type: ignore[no-any-return]
 
 
-# DataLoader workers send the class of an error, not only instances.
-copyreg.pickle(_Blend, lambda blend: (also_a, (blend.__bases__[1],)))
+def _reduce_class(blend: _Blend) -> Any:
+    """DataLoader workers send the class of an error, not only instances."""
+    return also_a, (blend.__bases__[1],)
+
+
+copyreg.pickle(_Blend, _reduce_class)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copyreg
 import importlib
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -33,7 +33,10 @@ def locate(row: Row) -> tuple[Any, str]:
     """The module or class that holds a row's callable, and its name there."""
     module, _, dotted = row.path.partition(":")
     *owners, name = dotted.split(".")
-    return reduce(lambda o, n: getattr(o, n, None), owners, importlib.import_module(module)), name
+    owner: Any = importlib.import_module(module)
+    for part in owners:
+        owner = getattr(owner, part, None)
+    return owner, name
 
 
 def install() -> None:

@@ -10,10 +10,10 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import cache
 from operator import attrgetter
 from types import CodeType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ def is_tracing() -> bool:
     """Is torch recording the program (compile, export, trace) instead of running it?"""
     return bool(
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
         or any(map(_dispatch_mode, _TRACING_MODES))
     )
 
@@ -168,10 +168,18 @@ def saving_through_hooks() -> bool:
     return False
 
 
-@cache
-def slot_names(node_class: type) -> tuple[str, ...]:
-    prefix = "_raw_saved_"
-    return tuple(name.removeprefix(prefix) for name in dir(node_class) if name.startswith(prefix))
+# Weak, because every compiled graph and every local custom Function makes a class.
+_slot_names: WeakKeyDictionary[type, tuple[str, ...]] = WeakKeyDictionary()
+
+
+def slot_names(node: Node) -> tuple[str, ...]:
+    """The names under which this kind of node saves tensors."""
+    kind, prefix = type(node), "_raw_saved_"
+    names = _slot_names.get(kind)
+    if names is None:
+        names = tuple(name.removeprefix(prefix) for name in dir(kind) if name.startswith(prefix))
+        _slot_names[kind] = names
+    return names
 
 
 def raw_slots(node: Node, name: str) -> tuple[Any, ...]:
@@ -182,7 +190,7 @@ def raw_slots(node: Node, name: str) -> tuple[Any, ...]:
 
 def unhooked_slots(node: Node) -> Iterator[tuple[str, Any, Tensor]]:
     """Name, slot and tensor for what a node has saved and still holds itself."""
-    for name in slot_names(type(node)):
+    for name in slot_names(node):
         try:
             slots = raw_slots(node, name)
         except RuntimeError:

@@ -24,7 +24,7 @@ MIRRORED = (
     "torch.nn.utils.rnn",
 )
 _IMPORT_ATTRIBUTES = ("__name__", "__loader__", "__package__", "__spec__", "__path__", "__file__")
-_own_dict = ModuleType.__dict__["__dict__"].__get__
+_own_dict = vars(ModuleType)["__dict__"].__get__
 
 _reals: dict[ModuleType, ModuleType] = {}  # by mirror
 _substitutes: dict[int, Any] = {}  # mirrors and guards, by the id of what they stand for
@@ -110,7 +110,7 @@ def _load(mirror: ModuleType) -> ModuleType:
             made = sys.modules["safetorch"] if name == "torch" else Mirror("safe" + name)
             if name != "torch":
                 own = _own_dict(made)
-                own.update(__doc__=real.__doc__, __spec__=ModuleSpec("safe" + name, _Finder()))
+                own.update(__doc__=real.__doc__, __spec__=ModuleSpec("safe" + name, None))
             reals[made] = real
             _substitutes[id(real)] = made
         del _substitutes[id(sys.modules["torch"])]

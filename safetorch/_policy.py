@@ -106,7 +106,8 @@ def _raise(call: Call, rule: Rule, finding: Finding, place: Place) -> None:
     text = as_explanation(rule.name, finding, place)
     if call.message:
         text += f"\n  torch's error: {call.message}"
-    raise also_a(call.kind or finding.kind or RuntimeError)(text)
+    kind: Any = call.kind or finding.kind or RuntimeError
+    raise also_a(kind)(text)
 
 
 def _repair(call: Call, rule: Rule, finding: Finding, place: Place, error: Exception | None) -> Any:

@@ -254,8 +254,8 @@ from torch import (
     pixel_unshuffle as pixel_unshuffle, poisson as poisson, poisson_nll_loss as poisson_nll_loss,
     polar as polar, polygamma as polygamma, positive as positive, pow as pow, prelu as prelu,
     prepare_multiprocessing_environment as prepare_multiprocessing_environment,
-    preserve_format as preserve_format, prod as prod, profiler as profiler, profiler_allow_cudagraph
-    _cupti_lazy_reinit_cuda12 as profiler_allow_cudagraph_cupti_lazy_reinit_cuda12,
+    preserve_format as preserve_format, prod as prod, profiler as profiler,
+    profiler_allow_cudagraph_cupti_lazy_reinit_cuda12 as profiler_allow_cudagraph_cupti_lazy_reinit_cuda12,
     promote_types as promote_types, put as put, q_per_channel_axis as q_per_channel_axis,
     q_per_channel_scales as q_per_channel_scales,
     q_per_channel_zero_points as q_per_channel_zero_points, q_scale as q_scale,

@@ -37,7 +37,9 @@ def stub(module_name):
     # A submodule with a stub of its own is ours; naming torch's here would hide that.
     own = [name for name in names if f"{module_name}.{name}" in STUBS and module_name != "torch"]
     pairs = ", ".join(f"{name}\0as\0{name}" for name in names if name not in own)
-    body = textwrap.fill(pairs, 100, initial_indent="    ", subsequent_indent="    ")
+    body = textwrap.fill(
+        pairs, 100, initial_indent="    ", subsequent_indent="    ", break_long_words=False
+    )
     lines = [f"from . import {name} as {name}\n" for name in own]
     lines.append(f"from {module_name} import (\n{body}\n)\n".replace("\0", " "))
     return HEADER + "".join(lines)

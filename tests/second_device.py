@@ -7,7 +7,7 @@ imitations. It knows nothing of cuDNN or of device-side asserts, and its tensors
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("xdev")
@@ -45,15 +45,14 @@ class XTensor(torch.Tensor):
             aten._to_copy.default,
             aten.index.Tensor,
             aten.index_put_.default,
+        ) and any(
+            isinstance(t, torch.Tensor) and not isinstance(t, cls) and t.dim()
+            for t in tree_leaves((args, kwargs))
         ):
-            if any(
-                isinstance(t, torch.Tensor) and not isinstance(t, cls) and t.dim()
-                for t in tree_leaves((args, kwargs))
-            ):
-                raise RuntimeError(
-                    "Expected all tensors to be on the same device, "
-                    "but found at least two devices, xdev:0 and cpu!"
-                )
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, "
+                "but found at least two devices, xdev:0 and cpu!"
+            )
         stays = torch.device(kwargs.get("device") or DEV).type == "xdev"
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.device("cpu")

@@ -55,7 +55,7 @@ def assert_repaired(program, rule):
 
 def assert_explained(program, rule, *words):
     """program() raises torch's own error, with a note from `rule`."""
-    with pytest.raises(Exception) as plain:  # noqa: B017
+    with pytest.raises(Exception) as plain:
         seeded(program)
     with safetorch.patch(), pytest.raises(plain.type) as guarded:
         seeded(program)

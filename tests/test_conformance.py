@@ -5,7 +5,7 @@ import pytest
 from safetorch._table import ROWS
 
 pytest.importorskip("expecttest")
-import conformance  # noqa: E402
+import conformance
 
 NAMES = {row.name.rpartition(".")[2].rstrip("_") for row in ROWS}
 LAYERS = (

@@ -58,7 +58,8 @@ def test_text_survives_and_the_patch_outlives_a_failure(tmp_path):
             "if True:\r\n"
             f"\tgröße = 'né'; y = (torch.ones(2, 3)  # ünï\r\n"
             f'\t\t.t()\r\n\t\t.{view}(\r\n\t\t\t-1,  # "all"\r\n\t\t))\r\n'
-            f"\tprint('é', torch.nn.Linear(1, 1)(\r\n\t\tinput = torch.ones(1).double(){cast}  # x\r\n\t))\r\n"
+            f"\tprint('é', torch.nn.Linear(1, 1)(\r\n\t\tinput = torch.ones(1).double(){cast}"
+            "  # x\r\n\t))\r\n"
             "1 / 0"
         ).encode()
 

@@ -73,9 +73,9 @@ def test_environment_variable():
 
 
 def test_one_warning_per_line_and_every_repair_counted():
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda _: fault(), range(400)))
+    recording = warnings.catch_warnings(record=True, action="always")
+    with recording as caught, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: fault(), range(400)))
     (warning,) = caught
     (entry,) = json.loads(json.dumps(safetorch.report()))
     line = fault.__code__.co_firstlineno + 1

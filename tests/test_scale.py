@@ -68,6 +68,27 @@ def test_graph_of_100_000_nodes_is_diagnosed(patched):
     with pytest.raises(RuntimeError) as caught:
         chain(y).backward()
     assert "zero_()" in text_of(caught.value)
+    del caught
+    gc.collect()  # freeing the graph must not recurse either
+
+
+UNROLLED = """
+import safetorch, torch
+torch.set_num_threads(1)
+def unroll(cell, step):
+    state = None
+    for _ in range(30_000):
+        state = step(cell, state)
+x = torch.ones(1)
+unroll(safetorch.nn.RNNCell(1, 1), lambda cell, h: cell(x, h if h is None else h * 1))
+safetorch.patch()
+unroll(torch.nn.LSTMCell(1, 1), lambda cell, state: cell(x, state))
+unroll(torch.nn.RNNCell(1, 1), lambda cell, out: cell(x if out is None else out))
+"""
+
+
+def test_long_unrolled_graph_is_freed_without_a_crash():
+    assert python("-c", UNROLLED).returncode == 0
 
 
 @pytest.mark.parametrize("odd", [torch.ones(2), 1.0])
@@ -79,6 +100,7 @@ def test_message_for_100_000_tensors_is_short(odd):
 
 
 def test_interactive_prompt_has_no_source():
-    lines = "import safetorch, torch; safetorch.patch()\ntorch.ones(2, 2).t().view(-1)\ntorch.ones(2).view(3)\n"
+    lines = "import safetorch, torch; safetorch.patch()\ntorch.ones(2, 2).t().view(-1)\n"
+    lines += "torch.ones(2).view(3)\n"
     done = python("-i", stdin=lines)
     assert "RepairWarning: [view-copy]" in done.stderr and "safetorch [shape]" in done.stderr

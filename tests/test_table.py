@@ -211,7 +211,8 @@ repaired(
 explained("binary_cross_entropy", "target-range", lambda f, ok: f(grid(), grid() + (not ok)))
 repaired("huber_loss", "target-dtype", lambda f, ok: gradient(lambda x: f(x, data(ok, 2, 3))))
 explained(
-    "mse_loss l1_loss smooth_l1_loss soft_margin_loss poisson_nll_loss hinge_embedding_loss multilabel_soft_margin_loss",
+    "mse_loss l1_loss smooth_l1_loss soft_margin_loss poisson_nll_loss"
+    " hinge_embedding_loss multilabel_soft_margin_loss",
     "shape",
     lambda f, ok: f(grid(), torch.ones(2, 4 - ok)),
 )
@@ -280,7 +281,7 @@ def cases():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("row, way, program, rule, action", cases())
+@pytest.mark.parametrize("row, way, program, rule, action", list(cases()))
 def test_row(row, way, program, rule, action):
     def run(module, ok):
         return lambda: program(resolve(row, module), ok)
@@ -298,7 +299,7 @@ def test_row(row, way, program, rule, action):
     if action == "repaired":
         assert seeded(run(module, False)) == expected
     else:
-        with pytest.raises(Exception) as caught:  # noqa: B017
+        with pytest.raises(Exception) as caught:
             seeded(run(module, False))
         assert f"safetorch [{rule}]" in text_of(caught.value)
         assert failure is None or failure == (caught.type, str(caught.value))

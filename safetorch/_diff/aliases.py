@@ -1,4 +1,4 @@
-"""Who else can see a tensor that is about to be written. A write may be moved only if nobody can."""
+"""Who else can see a tensor that is being written. The write may be moved only if nobody can."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def _only_names(target: Tensor, user: FrameType) -> list[str] | None:
 
 
 def _is_in_a_container(aliases: list[Tensor], ours: set[int], named: set[int]) -> bool:
-    """The argument tuples and bound methods of calls under way do not count: the user cannot name them."""
+    """The tuples and bound methods of calls under way do not count: no user can name them."""
     holders = [holder for holder in gc.get_referrers(*aliases) if id(holder) not in ours]
     if any(type(holder) not in (tuple, MethodType) or id(holder) in named for holder in holders):
         return True

@@ -89,8 +89,8 @@ class PatchWriter:
 def _unified(name: str, old: bytes, new: bytes) -> Iterator[bytes]:
     # git splits at \n alone, so a \r stays part of its line.
     before, after = (io.BytesIO(text).readlines() for text in (old, new))
-    names = (_header(f"{side}/{name}") for side in "ab")
-    for line in difflib.diff_bytes(difflib.unified_diff, before, after, *names):
+    left, right = _header(f"a/{name}"), _header(f"b/{name}")
+    for line in difflib.diff_bytes(difflib.unified_diff, before, after, left, right):
         yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 
 

@@ -36,7 +36,7 @@ class Site:
         self.executions = 0
         self.callees: set[str] = set()  # row names, "layer", or "" for anything else
         self.counts: set[int] = set()  # of positional arguments
-        # For each argument, how often it had which traits; a trait is an edit that would do nothing.
+        # How often each argument had which traits. Most traits are edits that would do nothing.
         self.traits: defaultdict[Path, Counter[frozenset[str]]] = defaultdict(Counter)
         self.converted: Counter[tuple[Path, str]] = Counter()  # repairs, by argument and edit
         self.writes: set[aliases.Verdict] = set()
@@ -78,7 +78,8 @@ def _traits(value: Any) -> frozenset[str]:
 
 
 def _paths(args: Args, kwargs: Kwargs) -> Iterator[tuple[Path, Any]]:
-    for key, value in (*zip(range(-len(args), 0), args, strict=True), *kwargs.items()):
+    keyed: list[Any] = [*zip(range(-len(args), 0), args, strict=True), *kwargs.items()]
+    for key, value in keyed:
         yield (key,), value
         if type(value) in (tuple, list) and len(value) <= 8:
             yield from (((key, at), item) for at, item in enumerate(value))

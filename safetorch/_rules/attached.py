@@ -19,17 +19,17 @@ def write_to_leaf(call: Call) -> Finding:
 
 @rule(
     "illegal-write",
-    r"is a view and (is being|its base .* has been) modified inplace|A view was created",
+    r"is a view and .* modified inplace|A view was created",
 )
 def write_to_special_view(call: Call) -> Finding:
     if "multiple views" in call.message:
         return Finding(
-            "this writes in place to an output of chunk, split or unbind, or to a row from a for loop",
+            "this writes in place to an output of chunk, split, unbind or a for loop",
             "write it out of place (part = part.clamp(...)); to change the whole tensor, take the"
             " part by indexing (x[i], x[:, :n])",
         )
     return Finding(
-        "this writes in place to a view made under no_grad, in inference mode or by a custom Function",
+        "this writes to a view made under no_grad, in inference mode or by a custom Function",
         "clone() the view first, or make the view and the write in the same grad mode",
     )
 

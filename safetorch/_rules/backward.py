@@ -58,7 +58,7 @@ def _freed_by(old: list[Node], earlier: list[Backward]) -> list[Backward]:
     if SEES_SAVED_TENSORS:
         freed = [node for node in old if graph.condition(node) == graph.FREED]
     else:
-        freed = [node for node in old if slot_names(type(node))]
+        freed = [node for node in old if slot_names(node)]
     if not freed:
         return earlier[-1:]
     oldest = min(freed, key=lambda node: node._sequence_nr())

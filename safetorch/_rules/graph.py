@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from safetorch._internals import (
     SEES_SAVED_TENSORS,
     Node,
@@ -15,10 +17,15 @@ from safetorch._internals import (
 
 FREED, OUTDATED, LIVE = "freed", "outdated", "live"
 
+# Newer torch frees nodes that Python has seen by recursion, and some 25,000 in a chain overflow
+# the C stack. Where a node's metadata holds its children too, Python drops the last reference to
+# them, and Python unwinds nested containers without recursing deeply.
+_SAFE_DEPTH = 1000
+
 
 def roots_of(outputs: Iterable[Any]) -> list[Node]:
     """The nodes of tensors, or of gradient edges."""
-    nodes = (out.node if isinstance(out, tuple) else out.grad_fn for out in outputs)
+    nodes = (out.grad_fn if isinstance(out, Tensor) else out.node for out in outputs)
     return [node for node in nodes if node is not None]
 
 
@@ -30,11 +37,14 @@ def walk(roots: Iterable[Node], since: int = 0) -> Iterator[Node]:
     """Each node once, nearest first, leaving out leaves and nodes numbered below `since`."""
     queue = list(roots)
     seen = set(queue)
-    for node in queue:
+    for count, node in enumerate(queue):
         if since and node._sequence_nr() < since:
             continue
         yield node
-        for child, _ in node.next_functions:
+        edges = node.next_functions
+        if count > _SAFE_DEPTH:
+            node.metadata["safetorch.edges"] = edges
+        for child, _ in edges:
             if child is not None and child not in seen:
                 seen.add(child)
                 if not is_leaf(child):
@@ -47,7 +57,7 @@ def condition(node: Node) -> str | None:
     Without SEES_SAVED_TENSORS this runs unpack hooks, so the caller must know there are none.
     """
     state = None
-    for name in slot_names(type(node)):
+    for name in slot_names(node):
         try:
             slots = raw_slots(node, name)
         except RuntimeError:

@@ -162,7 +162,7 @@ _caller = sys._getframe
 
 
 def _is_only_view(view: Any) -> bool:
-    """Is this view and its base all there is? The base is held by its Python object and the view."""
+    """Are this view and its base all there is? The base is held by Python and by the view."""
     return bool(view._use_count() == 1 and view._base._use_count() == 2 == storage_holders(view))
 
 

@@ -200,7 +200,9 @@ def _step_that_changed(item: Outdated | None, size: list[int], version: int) -> 
             return weight._version == version and sorted(weight.shape) == sorted(size)
         return _internals.has_own_memory(weight) and share_storage(weight, item.tensor)
 
-    steps = [(reference(), place) for reference, place in reversed(list(history.steps.values()))]
+    steps: list[tuple[Any, Place]] = [
+        (reference(), place) for reference, place in reversed(list(history.steps.values()))
+    ]
     for optimizer, place in steps:
         if optimizer and any(is_it(w) for group in optimizer.param_groups for w in group["params"]):
             return place

@@ -101,7 +101,7 @@ class Timeline:
         if write.covers_storage and write.old is not None:
             return geometry.over(write.old.untyped_storage())
         if self._working is None or self._undone > at + 1:
-            self._working, self._undone = self.storage.clone(), 0  # type: ignore[no-untyped-call]
+            self._working, self._undone = self.storage.clone(), 0
         for write in self.writes[self._undone : at + 1]:
             if write.old is not None and write.index is None:
                 RawTensor.copy_(write.region.over(self._working), write.old)
@@ -132,7 +132,7 @@ def restore(
         return _internals.has_own_memory(tensor) and journal_of(tensor) in journals
 
     timelines: dict[Journal, Timeline] = {}
-    nodes = [node for node in graph.walk(roots) if _internals.slot_names(type(node))]
+    nodes = [node for node in graph.walk(roots) if _internals.slot_names(node)]
     while nodes:
         ready = []
         for item in (item for node in nodes for item in outdated_in(node, has_values)):

@@ -14,7 +14,6 @@ from torch import Tensor
 from safetorch._call import Call
 from safetorch._finding import Change, Finding, Repair, rule
 
-
 AS_LIST = "list({})"
 AS_TENSORS = "[torch.as_tensor(item) for item in {}]"
 

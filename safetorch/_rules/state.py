@@ -31,8 +31,6 @@ _LONGEST_WALK = 256
 class Mark:
     """One call of a layer, as stored in the metadata of the nodes that it returned."""
 
-    __slots__ = ("after", "layer", "opaque", "refused", "since", "tick", "used_by", "weights")
-
     def __init__(self, layer: Any) -> None:
         self.layer = weakref.ref(layer)
         self.since = _internals.next_sequence_number()
@@ -40,13 +38,14 @@ class Mark:
         self.weights = _weight_versions(layer)
         self.opaque = not _internals.SEES_SAVED_TENSORS and _internals.saving_through_hooks()
         self.after: list[Mark] = []  # the marks that this call continues, until it returns
+        self.holds: list[Node] = []  # its arguments' nodes: see graph._SAFE_DEPTH
         self.used_by: weakref.ref[Tensor] | None = None  # a later call's result
         self.refused: tuple[Place, str] | None = None  # why it was spent but not detached
 
     def attach(self, result: Any) -> None:
         if result is FAILED:
             return
-        parts = (result,) if isinstance(result, Tensor) else list(tensors_in(result))
+        parts: Any = (result,) if isinstance(result, Tensor) else list(tensors_in(result))
         for part in parts:
             if (node := part.grad_fn) is not None:
                 node.metadata[MARK] = self
@@ -71,8 +70,12 @@ def check(args: Args, kwargs: Kwargs) -> Followup | None:
     layer = args[0]
     state = args[2] if len(args) > 2 else kwargs.get("hx")
     mark, suspect = Mark(layer), None
+    data = args[1] if len(args) > 1 else kwargs["input"]
+    mark.holds.append((data if isinstance(data, Tensor) else data.data).grad_fn)
+    node: Node
     for part in (state,) if isinstance(state, Tensor) else state or ():
         if isinstance(part, Tensor) and (node := part.grad_fn) is not None:
+            mark.holds.append(node)
             found = node.metadata.get(MARK)
             if found is not None and found.tick == mark.tick and PATCH.on:
                 if found.layer is mark.layer:  # the common case, in an unrolled loop
@@ -88,7 +91,8 @@ def check(args: Args, kwargs: Kwargs) -> Followup | None:
 
 def _trace(start: Node, layer: Any) -> tuple[list[tuple[Mark, str]], bool, Mark | None]:
     """The spent marks behind a state; whether more lies behind it; and a live mark, if any."""
-    spent, learns = [], False
+    spent: list[tuple[Mark, str]] = []
+    learns = False
     queue, seen = [start], {start}
     for node in queue:
         if len(seen) > _LONGEST_WALK:
@@ -137,7 +141,7 @@ def _objection(state: Tensor, origins: list[tuple[Mark, str]], learns: bool) -> 
 
 def _is_untouched(result: Tensor | None) -> bool:
     """Was this a look ahead, such as a bootstrap value, that no backward has passed through?"""
-    node = None if result is None else result.grad_fn
+    node: Node = None if result is None else result.grad_fn
     mark = None if node is None else node.metadata.get(MARK)
     if mark is None or mark.opaque:
         return False

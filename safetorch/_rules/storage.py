@@ -56,7 +56,7 @@ def _any_outruns(values: Iterable[Any]) -> bool:
 
 
 def look_for_shrunken() -> None:
-    """At patch(): turn the checks off if no tensor alive needs them. `watch_resize` does the rest."""
+    """At patch(): skip the checks if no tensor needs them, until `watch_resize` sees one."""
     canary = RawTensor.__new__(Tensor)
     alive = live_tensors()
     if any(tensor is canary for tensor in alive) and not gc.get_freeze_count():

@@ -118,7 +118,7 @@ class WatchedCopy(Tensor):
     ) -> Any:
         name = getattr(func, "__name__", "")
         given = list(tensors_in((args, kwargs), depth=4))
-        watched = [(t, vars(t)[_LINK]) for t in given if type(t) is WatchedCopy]
+        watched: list[Any] = [(t, vars(t)[_LINK]) for t in given if type(t) is WatchedCopy]
         if not watched:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
