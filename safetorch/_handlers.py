@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import dis
 from collections.abc import Iterator
-from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from safetorch._place import MACHINERY, outwards, owners
+from safetorch._place import MACHINERY, outwards, owners, per_instruction
 
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _FILLER = ("BUILD_TUPLE", "EXTENDED_ARG", "NOP", "NOT_TAKEN")
@@ -46,7 +45,7 @@ def _resolve(name: _Name, frame: FrameType) -> Any:
     return ()
 
 
-@lru_cache(maxsize=1024)
+@per_instruction
 def _caught_at(code: CodeType, offset: int) -> list[_Name]:
     """The names in every `except` clause that covers one instruction."""
     bytecode: Any = dis.Bytecode(code)

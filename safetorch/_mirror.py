@@ -6,7 +6,10 @@ import importlib
 import importlib.util
 import sys
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
+from operator import attrgetter
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -28,26 +31,47 @@ _own_dict = vars(ModuleType)["__dict__"].__get__
 
 _reals: dict[ModuleType, ModuleType] = {}  # by mirror
 _substitutes: dict[int, Any] = {}  # mirrors and guards, by the id of what they stand for
-_globals_seen: dict[int, int] = {}
+_shortcuts: list[tuple[type, str]] = []
 _files_told: set[str] = set()
 
 
 class Mirror(ModuleType):
-    """Looks each name up in torch anew, so that it follows whatever a program replaces there."""
+    """Looks each name up in torch anew, so that it follows whatever a program replaces there.
 
-    def __getattribute__(self, name: str) -> Any:
-        own = _own_dict(self)
-        if name in own:
-            return own[name]
-        if name in ("__class__", "__dict__", "__all__"):
-            return _whole(self, name)
+    A name's first use adds a property for it to the mirror's own subclass, which makes later
+    uses several times cheaper than __getattr__.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            real = _load(self)
+            return getattr(real, name, None) or [n for n in vars(real) if not n.startswith("_")]
         if not _reals and _needs_no_torch(name):
             raise AttributeError(f"module 'safetorch' has no attribute {name!r}")
-        value = getattr(_reals.get(self) or _load(self), name)
-        user = sys._getframe(1)
-        if _globals_seen.get(id(user.f_globals)) != len(user.f_globals):
-            _warn_of_half_swap(user)
-        return _substitutes.get(id(_unpatched(value) if PATCH.on else value), value)
+        real = _load(self)
+        value = getattr(real, name)
+        _warn_of_half_swap(sys._getframe(1))
+        if not name.startswith("__"):
+            plain = _substitute(value) is value
+            getter = attrgetter(f"__real__.{name}") if plain else _guarded_getter(real, name)
+            setattr(type(self), name, property(getter))
+            _shortcuts.append((type(self), name))
+        return _substitute(value)
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        return {key: _substitute(value) for key, value in vars(_load(self)).items()} | _own_dict(
+            self
+        )
+
+    @property
+    def __spec__(self) -> Any:  # type: ignore[override]
+        # Python reads this at every import of us. The importing file must meet __getattr__, to
+        # be told if it is only half swapped.
+        while _shortcuts:
+            with suppress(AttributeError, IndexError):
+                delattr(*_shortcuts.pop())
+        return _own_dict(self)["__spec__"]
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = _own_dict(self)
@@ -84,18 +108,26 @@ def _needs_no_torch(name: str) -> bool:
     return _is_ours(name)
 
 
-def _unpatched(value: Any) -> Any:
-    return sys.modules["safetorch._disguise"].unwrapped(value)
+def _substitute(value: Any) -> Any:
+    original = sys.modules["safetorch._disguise"].unwrapped(value) if PATCH.on else value
+    return _substitutes.get(id(original), value)
 
 
-def _whole(mirror: Mirror, name: str) -> Any:
-    if name == "__class__":
-        return Mirror
-    own = _own_dict(mirror)
-    real = _load(mirror)
-    if name == "__all__":
-        return getattr(real, name, None) or [n for n in vars(real) if not n.startswith("_")]
-    return {key: _substitutes.get(id(value), value) for key, value in vars(real).items()} | own
+def _guarded_getter(real: ModuleType, name: str) -> Callable[[Any], Any]:
+    names = vars(real)
+    first = names[name]
+    substitute = _substitute(first)
+
+    def get(mirror: Any) -> Any:
+        return substitute if names.get(name) is first else _substitute(getattr(real, name))
+
+    sys.modules["safetorch._internals"].hide_from_dynamo(get.__code__)
+    return get
+
+
+def _become_mirror(module: ModuleType) -> ModuleType:
+    module.__class__ = type("module", (Mirror,), {})
+    return module
 
 
 def _load(mirror: ModuleType) -> ModuleType:
@@ -107,11 +139,12 @@ def _load(mirror: ModuleType) -> ModuleType:
         reals = {}
         for name in MIRRORED:
             real = importlib.import_module(name)
-            made = sys.modules["safetorch"] if name == "torch" else Mirror("safe" + name)
+            made = sys.modules["safetorch"]
             if name != "torch":
+                made = _become_mirror(ModuleType("safe" + name))
                 own = _own_dict(made)
                 own.update(__doc__=real.__doc__, __spec__=ModuleSpec("safe" + name, None))
-            reals[made] = real
+            type(made).__real__ = reals[made] = real  # type: ignore[attr-defined]
             _substitutes[id(real)] = made
         del _substitutes[id(sys.modules["torch"])]
         _swap.fill(_substitutes)
@@ -122,9 +155,6 @@ def _load(mirror: ModuleType) -> ModuleType:
 def _warn_of_half_swap(user: FrameType) -> None:
     """Tell a file that swaps `torch` but takes layers or functionals from plain torch."""
     names = user.f_globals
-    if len(_globals_seen) > 10_000:
-        _globals_seen.clear()
-    _globals_seen[id(names)] = len(names)
     file = user.f_code.co_filename
     if PATCH.on or names.get("torch") is not sys.modules["safetorch"] or file in _files_told:
         return
@@ -174,7 +204,7 @@ class _Finder:
 
 
 def install(package: str) -> None:
-    sys.modules[package].__class__ = Mirror
+    _become_mirror(sys.modules[package])
     sys.meta_path.insert(0, _Finder())
     if "_pytest" not in sys.modules:  # pytest imports us unasked; there a bad value waits for use
         settings()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 MACHINERY, LIBRARY, USER = "machinery", "library", "user"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _LONGEST_SOURCE = 160
+_T = TypeVar("_T")
 
 
 class _Owners(dict[str, str]):
@@ -37,17 +38,41 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def per_instruction(compute: Callable[[CodeType, int], _T]) -> Callable[[CodeType, int], _T]:
+    """A cache by identity. Hashing a code object, as lru_cache would, reads all of it."""
+    known: dict[tuple[int, int], tuple[CodeType, _T]] = {}
+
+    def cached(code: CodeType, offset: int) -> _T:
+        entry = known.get((id(code), offset))
+        if entry is None:
+            if len(known) > 8192:
+                known.clear()
+            entry = known[id(code), offset] = code, compute(code, offset)
+        return entry[1]
+
+    return cached
+
+
+@per_instruction
+def _line_at(code: CodeType, offset: int) -> int:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return next(lines, None) or code.co_firstlineno
+
+
 class Place(NamedTuple):
     """One call site. It holds code and no frame, so it keeps nothing of the user's alive."""
 
     code: CodeType
     offset: int
-    line: int
     library: Place | None = None  # the installed package's line that the user's line led to
 
     @property
     def file(self) -> str:
         return self.code.co_filename
+
+    @property
+    def line(self) -> int:
+        return _line_at(self.code, self.offset)
 
     @property
     def cell(self) -> str | None:
@@ -77,6 +102,9 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+_new = tuple.__new__  # skips the Python-level constructor: every backward notes its place
+
+
 def user_place(start: FrameType) -> Place:
     """The innermost line of the user's own code, or the nearest thing to one."""
     library = None
@@ -85,8 +113,8 @@ def user_place(start: FrameType) -> Place:
         code = frame.f_code
         owner = owners[code.co_filename]
         if owner is USER:
-            return Place(code, frame.f_lasti, frame.f_lineno or 0, library)
+            return _new(Place, (code, frame.f_lasti, library))
         if owner is LIBRARY and library is None:
-            library = Place(code, frame.f_lasti, frame.f_lineno or 0)
+            library = Place(code, frame.f_lasti)
         frame = frame.f_back
-    return library or Place(start.f_code, start.f_lasti, start.f_lineno or 0)
+    return library or Place(start.f_code, start.f_lasti)

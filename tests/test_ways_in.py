@@ -148,7 +148,7 @@ def test_no_name_of_ours_shadows_one_of_torchs():
         "optim",
         "utils",
     }
-    ours |= {name for name in object.__getattribute__(safetorch, "__dict__") if name[:2] != "__"}
+    ours |= {name for name in safetorch._mirror._own_dict(safetorch) if name[:2] != "__"}
     theirs = {*dir(torch), *(module.name for module in pkgutil.iter_modules(torch.__path__))}
     assert "patch" in ours and not ours & theirs
     assert safetorch.__version__ is torch.__version__
@@ -194,9 +194,7 @@ def test_help_and_dir_show_torch():
     ],
 )
 def test_half_swapped_file_is_told_once(line, advice):
-    source = (
-        f"import safetorch as torch\ntorch.ones(1)\n{line}\na = torch.ones(1)\nb = torch.ones(1)"
-    )
+    source = f"import safetorch as torch\ntorch.ones(1)\n{line}\ntorch.zeros(1)\ntorch.rand(1)"
     with warnings.catch_warnings(record=True, action="always") as caught:
         exec(compile(source, line, "exec"), {})
     assert [advice in str(warning.message) for warning in caught] == [True] * bool(advice)

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
+from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
@@ -18,7 +18,7 @@ from safetorch import _internals
 from safetorch._call import Args, Call, Kwargs
 from safetorch._diff import aliases
 from safetorch._finding import Finding
-from safetorch._place import MACHINERY, USER, Place, outwards, owners
+from safetorch._place import MACHINERY, USER, Place, outwards, owners, per_instruction
 from safetorch._policy import guards_by_code
 from safetorch._report import REPAIRED
 from safetorch._rules.casts import method
@@ -85,9 +85,9 @@ def _paths(args: Args, kwargs: Kwargs) -> Iterator[tuple[Path, Any]]:
             yield from (((key, at), item) for at, item in enumerate(value))
 
 
-@lru_cache(maxsize=4096)
-def _positions(code: CodeType) -> list[Position]:
-    return list(code.co_positions())
+@per_instruction
+def _position(code: CodeType, offset: int) -> Position:
+    return next(islice(code.co_positions(), offset // 2, None))
 
 
 class Observer:
@@ -108,7 +108,7 @@ class Observer:
         threading.setprofile(None)
 
     def _site(self, code: CodeType, offset: int) -> Site:
-        return self.sites[code.co_filename, _positions(code)[offset // 2]]
+        return self.sites[code.co_filename, _position(code, max(offset, 0))]
 
     def _event(self, frame: FrameType, event: str, _: Any) -> None:
         if event == "c_call" and owners[frame.f_code.co_filename] is USER:

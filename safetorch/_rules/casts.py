@@ -55,7 +55,9 @@ def refusal(tensor: Tensor, dtype: torch.dtype) -> Refusal | None:
         why = "cannot be held exactly by"
     else:
         largest = torch.finfo(dtype).max
-        if largest >= torch.finfo(tensor.dtype).max or tensor.abs().max().item() <= largest:
+        if largest >= torch.finfo(tensor.dtype).max:
+            return None
+        if not tensor.is_complex() and all(abs(end.item()) <= largest for end in tensor.aminmax()):
             return None
         lost, why = tensor.to(dtype).isinf() & tensor.isfinite(), "overflows"
     if not lost.any():

@@ -123,7 +123,10 @@ def forget_all() -> None:
 
 
 def journal_of(tensor: Tensor) -> Journal | None:
-    return journals.get(tensor.untyped_storage()._cdata)
+    try:
+        return journals.get(tensor.untyped_storage()._cdata)
+    except RuntimeError:  # sparse tensors and the like have no storage
+        return None
 
 
 def end_of_backward(used: set[Journal], new_step: bool) -> None:

@@ -68,7 +68,7 @@ class _Restoration:
 
     def __init__(self) -> None:
         self.journals: set[Journal] = set()
-        self._announced: set[Place | None] = set()
+        self._announced: set[tuple[int, int]] = set()
         self._handles: list[Any] = []
         self._lent: list[tuple[Tensor, Tensor, int]] = []
 
@@ -118,13 +118,15 @@ class _Restoration:
             self._handles.pop().remove()
 
 
-def _announce(finding: Finding, announced: set[Place | None]) -> None:
-    if finding.place not in announced and finding.place is not None:
-        announced.add(finding.place)
-        record(NAME, REPAIRED, finding, finding.place, None)
+def _announce(finding: Finding, announced: set[tuple[int, int]]) -> None:
+    """Once for each write's line and backward pass."""
+    place = finding.place
+    if place is not None and (key := (id(place.code), place.offset)) not in announced:
+        announced.add(key)
+        record(NAME, REPAIRED, finding, place, None)
 
 
-def _hooks(values: Tensor, finding: Finding, error: str, announced: set[Place | None]) -> Any:
+def _hooks(values: Tensor, finding: Finding, error: str, announced: set[tuple[int, int]]) -> Any:
     def unpack(old: Tensor) -> Tensor:
         if _internals.probing.get():
             return old

@@ -88,6 +88,8 @@ class Timeline:
         at = self._position.get(item.version)
         if at is None or tensor._version != self._now or tensor.is_conj() or tensor.is_neg():
             return None
+        if not _internals.has_own_memory(tensor):
+            return None
         # A write through detach() was probably meant for a copy, so it is not made to work.
         return at if self._only_for[at] <= {root_of(tensor)._cdata} else None
 
@@ -129,7 +131,7 @@ def restore(
     """
 
     def has_values(tensor: Tensor) -> bool:
-        return _internals.has_own_memory(tensor) and journal_of(tensor) in journals
+        return journal_of(tensor) in journals
 
     timelines: dict[Journal, Timeline] = {}
     nodes = [node for node in graph.walk(roots) if _internals.slot_names(node)]

@@ -10,13 +10,16 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-from safetorch import _internals
-from safetorch._call import FAILED, Args, Call, Followup, Kwargs
+from safetorch._call import Args, Call, Followup, Kwargs
 from safetorch._finding import Change, Finding, Repair, rule
-from safetorch._internals import Node
+from safetorch._internals import (
+    SEES_SAVED_TENSORS,
+    Node,
+    next_sequence_number,
+    saving_through_hooks,
+)
 from safetorch._place import Place, user_place
 from safetorch._rules import graph
 from safetorch._rules.history import clock
@@ -31,29 +34,25 @@ _LONGEST_WALK = 256
 class Mark:
     """One call of a layer, as stored in the metadata of the nodes that it returned."""
 
-    def __init__(self, layer: Any) -> None:
-        self.layer = weakref.ref(layer)
-        self.since = _internals.next_sequence_number()
-        self.tick = clock.ticks
-        self.weights = _weight_versions(layer)
-        self.opaque = not _internals.SEES_SAVED_TENSORS and _internals.saving_through_hooks()
-        self.after: list[Mark] = []  # the marks that this call continues, until it returns
-        self.holds: list[Node] = []  # its arguments' nodes: see graph._SAFE_DEPTH
-        self.used_by: weakref.ref[Tensor] | None = None  # a later call's result
-        self.refused: tuple[Place, str] | None = None  # why it was spent but not detached
+    layer: weakref.ref[Any]
+    since: int  # its nodes have this sequence number or a higher one
+    tick: int
+    weights: int  # the sum of their versions; -1 if gradients flow across an update
+    opaque = False  # its nodes cannot be probed without running someone's hooks
+    after: tuple[Mark, ...] = ()  # the live marks that it continues, until it returns
+    holds: tuple[Node, ...] = ()  # its arguments' nodes: see graph._SAFE_DEPTH
+    used_by: weakref.ref[Tensor] | None = None  # the result of a call that continued it
+    refused: tuple[Place, str] | None = None  # why it was spent but not detached
 
     def attach(self, result: Any) -> None:
-        if result is FAILED:
-            return
-        parts: Any = (result,) if isinstance(result, Tensor) else list(tensors_in(result))
+        parts: Any = (result,) if type(result) is Tensor else tuple(tensors_in(result))
         for part in parts:
             if (node := part.grad_fn) is not None:
                 node.metadata[MARK] = self
-        for earlier in self.after:
-            earlier.used_by = weakref.ref(parts[-1])
-            if earlier.weights != self.weights:
-                self.weights = -1  # gradients flow across an update: see _objection
-        self.after.clear()
+        if parts and self.after:
+            for earlier in self.after:
+                earlier.used_by = weakref.ref(part)
+            del self.after
 
 
 def _weight_versions(layer: Any) -> int:
@@ -65,27 +64,32 @@ def _weight_versions(layer: Any) -> int:
 
 
 def check(args: Args, kwargs: Kwargs) -> Followup | None:
-    if not torch.is_grad_enabled():
+    if not is_grad_enabled():
         return None
     layer = args[0]
-    state = args[2] if len(args) > 2 else kwargs.get("hx")
-    mark, suspect = Mark(layer), None
-    data = args[1] if len(args) > 1 else kwargs["input"]
-    mark.holds.append((data if isinstance(data, Tensor) else data.data).grad_fn)
-    node: Node
+    data: Any = args[1] if len(args) > 1 else kwargs["input"]
+    state: Any = args[2] if len(args) > 2 else kwargs.get("hx")
+    mark, suspect, weights = Mark(), None, None
+    mark.layer, mark.since, mark.tick = weakref.ref(layer), next_sequence_number(), clock.ticks
+    if not SEES_SAVED_TENSORS:
+        mark.opaque = saving_through_hooks()
+    if (node := (data if isinstance(data, Tensor) else data.data).grad_fn) is not None:
+        mark.holds = (node,)
     for part in (state,) if isinstance(state, Tensor) else state or ():
-        if isinstance(part, Tensor) and (node := part.grad_fn) is not None:
-            mark.holds.append(node)
-            found = node.metadata.get(MARK)
-            if found is not None and found.tick == mark.tick and PATCH.on:
-                if found.layer is mark.layer:  # the common case, in an unrolled loop
-                    mark.after.append(found)
-                continue
+        if (node := part.grad_fn) is None:
+            continue
+        mark.holds += (node,)
+        live = node.metadata.get(MARK)
+        # The common case, in an unrolled loop: nothing has happened since the last call.
+        if live is None or live.tick != mark.tick or live.layer is not mark.layer or not PATCH.on:
             origins, _, live = _trace(node, layer)
-            if live is not None:
-                mark.after.append(live)
-            elif origins:
-                suspect = stale
+            suspect = stale if origins else suspect
+            if live is not None and live.weights != _weight_versions(layer):
+                weights = -1
+        if live is not None:
+            mark.after += (live,)
+            weights = weights or live.weights
+    mark.weights = _weight_versions(layer) if weights is None else weights
     return suspect, mark.attach
 
 

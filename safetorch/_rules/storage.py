@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
 from safetorch._call import WARILY, Args, Call, Followup, Kwargs
 from safetorch._finding import Change, Finding, Repair, rule
 from safetorch._internals import RawTensor, has_own_memory, unobserved
 from safetorch._switch import PATCH
-from safetorch._tensors import PLAIN, bytes_needed, live_tensors, root_of, shape, span
+from safetorch._tensors import bytes_needed, live_tensors, root_of, shape, span, tensors_in
 
 
 def outruns(tensor: Tensor) -> bool:
@@ -22,18 +24,14 @@ def outruns(tensor: Tensor) -> bool:
         return has_own_memory(tensor) and bytes_needed(tensor) > tensor.untyped_storage().nbytes()
 
 
-def any_outruns(args: Args, kwargs: Kwargs) -> bool:
-    if has_torch_function(args):
-        with unobserved():
-            return _any_outruns(args) or _any_outruns(kwargs.values())
-    return _any_outruns(args) or (_any_outruns(kwargs.values()) if kwargs else False)
-
-
-def _any_outruns(values: Iterable[Any]) -> bool:
+def any_outruns(values: Any, kwargs: Kwargs | None = None) -> bool:
+    """Look through arguments. Under the swap this runs on every call, hence the shortcuts."""
+    if has_torch_function(values):
+        return any(map(outruns, _all_tensors((values, kwargs))))
     for value in values:
         kind = type(value)
-        if kind in PLAIN:
-            try:  # the common cases first, in as few calls as can be
+        if kind is Tensor or kind is Parameter:
+            try:
                 spare = value.untyped_storage().nbytes() - value.nbytes
                 offset = value.storage_offset()
                 if value.is_contiguous() and spare >= (offset and offset * value.itemsize):
@@ -44,15 +42,21 @@ def _any_outruns(values: Iterable[Any]) -> bool:
                 return True
         elif kind is int or value is None:
             continue
-        elif issubclass(kind, (list, tuple)):
-            if _any_outruns(value):
+        elif isinstance(value, (tuple, list)):
+            if value and type(value[0]) is not int and any_outruns(value):
                 return True
         elif issubclass(kind, nn.Module):
-            if _any_outruns(value._parameters.values()):
+            if any_outruns(tuple(value._parameters.values())):
                 return True
         elif issubclass(kind, Tensor) and outruns(value):
             return True
-    return False
+    return any_outruns(tuple(kwargs.values())) if kwargs else False
+
+
+def _all_tensors(arguments: Any) -> Iterator[Tensor]:
+    yield from tensors_in(arguments)
+    if arguments[0] and issubclass(type(layer := arguments[0][0]), nn.Module):
+        yield from layer.parameters(recurse=False)
 
 
 def look_for_shrunken() -> None:
@@ -61,7 +65,7 @@ def look_for_shrunken() -> None:
     alive = live_tensors()
     if any(tensor is canary for tensor in alive) and not gc.get_freeze_count():
         try:
-            PATCH.storage_at_risk = any_outruns(tuple(alive), {})
+            PATCH.storage_at_risk = any_outruns(alive)
         except Exception:  # someone's exotic tensor: keep checking
             PATCH.storage_at_risk = True
 
@@ -101,6 +105,8 @@ def _torch_copes(call: Call, name: str, tensor: Tensor) -> bool:
 
 @rule("storage", r".")
 def outrun(call: Call) -> Finding | None:
+    if not (call.guard.switch.storage_at_risk or re.search("torage|allocated", call.message)):
+        return None
     short = [(name, tensor) for name, tensor in _named_tensors(call) if outruns(tensor)]
     if call.kind is None:
         short = [(name, tensor) for name, tensor in short if not _torch_copes(call, name, tensor)]
