@@ -1,5 +1,6 @@
 """Paired measurement: every variant runs in every round, and ratios are taken within a round."""
 
+import compileall
 import contextlib
 import gc
 import random
@@ -136,6 +137,7 @@ print(time.perf_counter() - start, "torch._dynamo" in sys.modules)
 
 
 def startup(repeats):
+    compileall.compile_dir(safetorch.__path__[0], quiet=1)  # as pip does on installing
     runs = [
         subprocess.check_output([sys.executable, "-c", STARTUP], text=True).split()
         for _ in range(repeats)

@@ -38,6 +38,11 @@ class StandIn:
     def __class__(self) -> type:
         return type(self.__wrapped__)
 
+    # Dynamo fills its tables from the stored _torchdynamo_inline, which must be the original. It
+    # traces the one that it reads normally, which in new torch must be a Python function.
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, "traceable" if name == "_torchdynamo_inline" else name)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
@@ -79,8 +84,8 @@ def stand_in(original: Any, path: str, wrap: Wrap, *, method: bool = False) -> S
     if isinstance(original, FunctionType):
         guard.__prepare_scriptable__ = lambda: original
     if not method:
-        # Or the guard lands in compiled graphs. Newer torch wants a Python function here.
-        guard._torchdynamo_inline = lambda *args, **kwargs: original(*args, **kwargs)
+        guard._torchdynamo_inline = original  # or the guard lands in compiled graphs
+        guard.traceable = lambda *args, **kwargs: original(*args, **kwargs)
         _internals.register_with_jit(guard, original)
     return guard  # type: ignore[no-any-return]
 
@@ -179,7 +184,7 @@ copyreg.pickle(
 )
 
 
-def swapped_layer(plain: Any, wrap: Wrap) -> type:
+def swapped_layer(plain: Any, wrap: Wrap) -> Any:
     """A subclass of one of torch's layers whose forward is guarded."""
     forward = clone(inspect.unwrap(plain.forward))
     Detour(forward, wrap).install()
@@ -191,11 +196,19 @@ def swapped_layer(plain: Any, wrap: Wrap) -> type:
             return plain.__reduce_ex__(self, protocol)
         return vars(copyreg)["_reconstructor"], (plain, object, None), self.__getstate__()
 
-    members = {"forward": forward, "__reduce_ex__": __reduce_ex__}
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        # Quantization marks each layer with a qconfig, and then tests `type(layer) is nn.GRUCell`.
+        if name == "qconfig" and value is not None and type(self) is swapped:
+            object.__setattr__(self, "__class__", plain)
+            setattr(self, name, value)
+        else:
+            super(swapped, self).__setattr__(name, value)
+
+    members = {"forward": forward, "__reduce_ex__": __reduce_ex__, "__setattr__": __setattr__}
     members |= {
         k: v for k, v in vars(plain).items() if k in ("__module__", "__doc__", "__firstlineno__")
     }
-    swapped = _SwappedLayer(plain.__name__, (plain,), members)
+    swapped: Any = _SwappedLayer(plain.__name__, (plain,), members)
     _plain_layers[id(swapped)] = plain
     return swapped
 

@@ -56,9 +56,31 @@ def _caught_at(code: CodeType, offset: int) -> list[_Name]:
         for entry in bytecode.exception_entries:
             if entry.start <= offset < entry.end:
                 offset = entry.target  # a handler is in turn covered by the next `try` out
-                names += _clauses([step for step in bytecode if step.offset >= offset])
+                handler = [step for step in bytecode if step.offset >= offset]
+                if handler[1].opname == "WITH_EXCEPT_START":
+                    names += _suppressed(list(bytecode), handler[1].positions)
+                else:
+                    names += _clauses(handler)
                 break
     return names
+
+
+def _suppressed(steps: list[dis.Instruction], position: Any) -> list[_Name]:
+    """`with suppress(...)` is a `try` in other words. Its handler has the position of its entry."""
+    entries = [
+        at
+        for at, step in enumerate(steps)
+        if step.opname == "BEFORE_WITH" and step.positions == position
+    ]
+    names: list[_Name] = []
+    for step in reversed(steps[: entries[0]] if entries else []):
+        if step.argval == "suppress":
+            return names
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            names.append((True, [step.argval]))
+        elif step.opname not in ("CALL", "PRECALL", "PUSH_NULL", *_FILLER):
+            break
+    return []
 
 
 def _clauses(handler: list[dis.Instruction]) -> Iterator[_Name]:
@@ -81,5 +103,5 @@ def _clauses(handler: list[dis.Instruction]) -> Iterator[_Name]:
             names = []
             jumps = (s for s in handler if s.offset > step.offset and "JUMP" in s.opname)
             next_clause = next(jumps).argval
-        else:  # a `with` block, a `finally` block, or the end of the clauses
+        else:  # a `finally` block, or the end of the clauses
             return

@@ -155,7 +155,7 @@ def register_with_jit(guard: object, original: object) -> None:
 
 
 def saving_through_hooks() -> bool:
-    """Are saved-tensor hooks active, as they are inside a checkpoint? For old torch."""
+    """Are saved-tensor hooks active, as they are inside a checkpoint?"""
     hooks = _find("_C._autograd")
     try:
         if hooks._saved_tensors_hooks_is_enabled():

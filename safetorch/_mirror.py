@@ -59,10 +59,9 @@ class Mirror(ModuleType):
         return _substitute(value)
 
     @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        return {key: _substitute(value) for key, value in vars(_load(self)).items()} | _own_dict(
-            self
-        )
+    def __dict__(self) -> Any:  # type: ignore[override]
+        theirs = {name: _substitute(value) for name, value in vars(_load(self)).items()}
+        return theirs | _own_dict(self)
 
     @property
     def __spec__(self) -> Any:  # type: ignore[override]
@@ -197,9 +196,10 @@ class _Finder:
         sys.modules[placeholder.__name__] = _substitutes.get(id(real), real)
         # Importing a submodule binds it on its package. Where torch has bound a function of the
         # same name there (nn.parallel.data_parallel), it must find the import already done.
+        # So must the children of torch._C, which is no package.
         for name, value in list(vars(real).items()):
             child = sys.modules.get(f"{real.__name__}.{name}")
-            if child is not None and child is not value:
+            if child is not None and (child is not value or not hasattr(real, "__path__")):
                 sys.modules[f"{placeholder.__name__}.{name}"] = child
 
 

@@ -71,12 +71,10 @@ def _diagnose(call: Call, rules: Iterable[Rule]) -> tuple[Rule, Finding, Place, 
             if not rules or _internals.is_tracing() or any(map(_internals.is_stand_in, tensors)):
                 return None
             for rule in rules:
-                if call.kind and _outer_guard_has(rule, call):
-                    return None
                 finding = rule.diagnose(call)
                 if finding is None:
                     continue
-                if mode_for(rule.name) == "off":
+                if mode_for(rule.name) == "off" or (call.kind and _outer_guard_has(rule, call)):
                     return None
                 kind = call.kind or finding.kind
                 handled = kind is not None and is_handled(call.caller, kind)

@@ -61,7 +61,12 @@ def _layers(names: str, rules: Rules, **options: Any) -> list[Row]:
 _VIEW = (view_copy.forbidden_view, shapes.element_count)
 _INDEXED = (devices.left_behind, indices.wrong_dtype, indices.out_of_range)
 _SCATTER = (*_INDEXED, dtypes.written_values, shapes.mismatch)
-_ASSIGN = (indices.wrong_dtype, indices.assigned_out_of_range, dtypes.written_values)
+_ASSIGN = (
+    indices.wrong_dtype,
+    indices.assigned_out_of_range,
+    dtypes.written_values,
+    shapes.mismatch,
+)
 _MASKED = (devices.left_behind, dtypes.boolean_mask, dtypes.written_values, shapes.mismatch)
 _LAYER = (devices.left_behind, dtypes.layer_input, shapes.layer_input)
 _ATTENTION_MASKS = (dtypes.integer_attention_mask, dtypes.attention_mask)
@@ -95,12 +100,13 @@ _SPECIAL_WRITES = {
         ("index_fill_", _SCATTER, "input dim index value"),
         ("masked_fill_", _MASKED, "input mask value"),
         ("masked_scatter_", _MASKED, "input mask source"),
+        ("as_strided_", (storage.strided_past_the_end,), "input size stride storage_offset"),
         ("resize_ resize_as_", (storage.failed_resize,), "input size"),
     ]
     for name in names.split()
 }
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
-_NOT_WRITES = ("detach_", "requires_grad_", "share_memory_", "rename_", "embedding_renorm_")
+_NOT_WRITES = ("detach_", "requires_grad_", "share_memory_", "rename_")
 
 
 def _writes() -> Iterator[Row]:
@@ -133,6 +139,7 @@ ROWS = [
     *_torch("view_as_complex", (view_copy.forbidden_view,), "input"),
     *_both("as_strided", (storage.strided_past_the_end,), "input size stride storage_offset"),
     *_torch("as_tensor from_numpy", (layout.reversed_array,), "data"),
+    *_torch("asarray", (layout.reversed_array,), "obj"),
     Row("torch:UntypedStorage.resize_", (), "storage size", storage.watch_resize, retries=False),
     # Indices, masks and means.
     *_both(
@@ -143,7 +150,7 @@ ROWS = [
         **_AT_LAUNCH,
     ),
     *_both("scatter scatter_add scatter_reduce", _SCATTER, "input dim index src", **_AT_LAUNCH),
-    *_both("index_add index_copy", _SCATTER, "input dim index source", **_AT_LAUNCH),
+    *_both("index_add index_copy index_reduce", _SCATTER, "input dim index source", **_AT_LAUNCH),
     *_both("index_fill", _SCATTER, "input dim index value", **_AT_LAUNCH),
     *_both("index_put", _ASSIGN, "input indices values accumulate"),
     *_both("masked_fill masked_select", _MASKED, "input mask value"),
@@ -162,7 +169,10 @@ ROWS = [
     *_functional("linear", _LAYER, "input weight bias", reads=WARILY),
     *_functional("bilinear", _LAYER, "input1 input2 weight bias", reads=WARILY),
     *_functional(
-        "embedding embedding_bag", (*_INDEXED, shapes.mismatch), reads=WARILY, **_AT_LAUNCH
+        "embedding embedding_bag",
+        (*_INDEXED, dtypes.sample_weights, shapes.mismatch),
+        reads=WARILY,
+        **_AT_LAUNCH,
     ),
     *_functional("batch_norm instance_norm layer_norm group_norm rms_norm", _LAYER, reads=WARILY),
     *_layers(

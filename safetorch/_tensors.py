@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from safetorch._internals import RawTensor
 
 PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -19,6 +21,21 @@ def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:
     elif depth and isinstance(value, (list, tuple, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item, depth - 1)
+
+
+class Geometry(NamedTuple):
+    dtype: torch.dtype
+    offset: int
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Geometry:
+        return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    def over(self, storage: torch.UntypedStorage) -> Tensor:
+        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return RawTensor.set_(blank, storage, self.offset, self.size, self.stride)  # type: ignore[no-any-return]
 
 
 def live_tensors() -> list[Tensor]:

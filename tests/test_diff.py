@@ -98,6 +98,23 @@ UNCERTAIN = {
                 h = cell(x, h)
             h.backward()
     """,
+    "a variable named list": """
+        list = iter([torch.ones(1)])
+        torch.stack(list)
+    """,
+    "a hook sees the input": """
+        layer = nn.Linear(1, 1)
+        layer.register_forward_hook(lambda _, args, out: out + args[0])
+        layer(torch.ones(1).double())
+    """,
+    "a worker runs the line too": """
+        def average(x):
+            return x.mean()
+        average(torch.ones(1).bool())
+        data = [torch.ones(1).double()]
+        collate = lambda items: average(items[0])
+        next(iter(torch.utils.data.DataLoader(data, num_workers=1, collate_fn=collate)))
+    """,
     "installed": """
         sys.path.append("site-packages")
         import library
@@ -132,6 +149,19 @@ SHARED_WRITES = {
         counter = torch.zeros(1)
         shift(counter)
     """,
+    "an array on the same line": """
+        def shift(y):
+            y += 1
+            return y
+        shift(torch.ones(2).numpy())
+        shift(torch.ones(2, requires_grad=True).exp()).sum().backward()
+    """,
+    "under no_grad": """
+        y = torch.ones(2, requires_grad=True).exp()
+        with torch.no_grad():
+            y.clamp_(max=1)
+        y.sum().backward()
+    """,
     "it would promote": """
         y = torch.ones(2, requires_grad=True).exp()
         y += torch.ones(2).double()
@@ -161,7 +191,8 @@ def test_advice_where_no_edit_is_certain(tmp_path, bodies):
 def test_edits_keep_precedence_and_layout(tmp_path):
     lines = {
         "y *= w + 1": "y = y * (w + 1)",
-        "if True: y[0] = 2": "if True: y = y.clone(); y[0] = 2",
+        "y *= (\n    w > 0\n)": "y = y * (\n    (w > 0)\n)",
+        "y = nn.functional.elu(y, inplace=True)": "y = nn.functional.elu(y.clone(), inplace=True)",
         "y = nn.ELU(inplace=True)(y)": "y = nn.ELU(inplace=True)(y.clone())",
         "y = torch.stack(v for v in w)": "y = torch.stack(list(v for v in w))",
         "y = nn.Linear(2, 2)(w.double() * 2)": "y = nn.Linear(2, 2)((w.double() * 2).float())",

@@ -380,4 +380,58 @@ def test_random_programs_match_their_out_of_place_equivalent():
         repaired += plain is None
     rejected = sum(plain is None for _, plain, _ in programs)
     assert rejected > 40
-    assert repaired > 0.8 * rejected or not RESTORES
+    assert repaired > 0.95 * rejected or not RESTORES
+
+
+ON_VIEWS = {
+    "relu then dropout": lambda y, out: F.dropout(F.relu(y, not out), 0.5, inplace=not out),
+    "relu then add": lambda y, out: y.relu() + 1 if out else y.relu_().add_(1),
+    "two halves": lambda y, out: (
+        torch.cat([y[:1].sigmoid(), y[1:].exp()]) if out else (y[:1].sigmoid_(), y[1:].exp_(), y)[2]
+    ),
+    "divided by its other half": lambda y, out: (
+        torch.stack([y[0] / y[1], y[1]]) if out else (y[0].div_(y[1]), y)[1]
+    ),
+    "operand written later": lambda y, out: (
+        y * (z := y.sum(0)) + (z + 1) if out else y.mul_(other=(z := y.sum(0))) + z.add_(1)
+    ),
+}
+
+
+@needs_restore
+@pytest.mark.parametrize("name", ON_VIEWS)
+def test_tensor_saved_by_a_write_to_a_view(name):
+    def program(fixed):
+        weight = torch.randn(6, 4, requires_grad=True)
+        y = ON_VIEWS[name]((weight * 2).view(2, 3, 4), fixed)
+        y.sum().backward(retain_graph=True)
+        y.sum().backward()
+        return y, weight.grad
+
+    assert_repaired(program, "overwritten")
+
+
+@needs_restore
+def test_two_graphs_that_saved_one_tensor():
+    def program(fixed):
+        weight = torch.randn(3, requires_grad=True)
+        y = weight + 1
+        losses = y.sin().sum(), y.cos().sum()
+        (y.clone() if fixed else y).add_(1)
+        for loss in losses:
+            loss.backward()
+        return weight.grad
+
+    assert_repaired(program, "overwritten")
+
+
+@pytest.mark.parametrize("refill", ["numpy", "data"])
+def test_buffer_refilled_without_a_version_is_not_restored(refill):
+    def program():
+        layer, batch = nn.Linear(2, 1), torch.ones(2)
+        loss = layer(batch).sum()
+        batch.numpy().fill(5) if refill == "numpy" else batch.data.fill_(5)
+        batch /= 2
+        loss.backward()
+
+    assert_explained(program, "overwritten", "not repaired")

@@ -1,5 +1,6 @@
 """Where the other rules stop: lossy casts, side effects, handlers and failures of our own."""
 
+import contextlib
 import copy
 import warnings
 
@@ -263,6 +264,37 @@ def test_a_handler_in_the_same_function_owns_the_error(patched, clause, owns, bo
     exec(f"def probe(x):\n    try:\n        {body}\n    {clause}\n        x = None", names)
     names["probe"](ones(2, 3).t())
     assert found() == (set() if owns else {("view-copy", "repaired")})
+
+
+def test_suppress_is_a_handler_too(patched):
+    x = ones(2, 3).t()
+    with contextlib.suppress(KeyError, RuntimeError), torch.no_grad():
+        x.view(-1)
+    assert not found()
+    with contextlib.suppress(KeyError):
+        x.view(-1)
+    assert found()
+
+
+def test_float64_mask_on_a_transformer():
+    def program(fixed):
+        x, mask = torch.randn(3, 2, 4), torch.randn(3, 3, dtype=torch.float64)
+        return nn.Transformer(4, 2, 1, 2, 8)(x, x, memory_mask=mask.float() if fixed else mask)
+
+    assert_repaired(program, "mask-dtype")
+
+
+def test_offsets_and_weightless_norms():
+    def bag(fixed):
+        offsets = torch.tensor([0, 1] if fixed else [0.0, 1.0])
+        return nn.EmbeddingBag(3, 2)(torch.tensor([2, 0, 1]), offsets)
+
+    assert_repaired(bag, "index-dtype")
+    safetorch.report(clear=True)
+    counts = torch.arange(6).view(1, 2, 3)
+    assert_repaired(
+        lambda fixed: nn.InstanceNorm1d(2)(counts.float() if fixed else counts), "input-dtype"
+    )
 
 
 def test_a_failing_diagnosis_leaves_torchs_error(patched, monkeypatch):

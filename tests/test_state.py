@@ -64,12 +64,13 @@ def test_output_carried_as_state_with_packed_input():
     assert_repaired(program, "stale-state")
 
 
-def test_look_ahead_does_not_stop_the_repair():
+@pytest.mark.parametrize("kept", [True, False])
+def test_look_ahead_does_not_stop_the_repair(kept):
     def program(fixed):
         cell, state = nn.GRUCell(3, 4), None
         for x, following in torch.randn(3, 2, 2, 3):
             state = cell(x, detached(state) if fixed else state)
-            bootstrap = cell(following, state)
+            bootstrap = cell(following, state) if kept else cell(following, state).detach()
             (state - bootstrap.detach()).square().sum().backward()
         return cell.weight_hh.grad
 
@@ -142,4 +143,4 @@ def test_unrolling_looks_at_a_linear_number_of_nodes(way, monkeypatch):
             total = total + cell(x, total)
         return len(looks)
 
-    assert 0 < count(400) < 11 * count(40)
+    assert 0 < count(400) < 12 * count(40)

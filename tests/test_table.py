@@ -75,8 +75,9 @@ scenario(
 )
 repaired("stack", "stack-items", lambda f, ok: f(tensors=(list if ok else iter)([grid()]), axis=1))
 explained("stack", "shape", lambda f, ok: f([grid()] * ok))
-explained("as_strided", "storage", lambda f, ok: f(grid(), (6 if ok else 7,), (1,)))
+explained("as_strided as_strided_", "storage", lambda f, ok: f(grid(), (6 if ok else 7,), (1,)))
 repaired("as_tensor", "negative-stride", lambda f, ok: f(data=backwards(ok)))
+repaired("asarray", "negative-stride", lambda f, ok: f(backwards(ok)))
 explained("from_numpy", "negative-stride", lambda f, ok: f(backwards(ok)))
 scenario("UntypedStorage.resize_", "storage", "raised", lambda f, ok: torch.stack([released(ok)]))
 
@@ -104,7 +105,7 @@ for names, extra in {
     )
 for names, extra in {
     "index_add index_add_ index_copy index_copy_": (),
-    "index_reduce_": ("prod",),
+    "index_reduce index_reduce_": ("prod",),
 }.items():
     repaired(
         names, "index-dtype", lambda f, ok, e=extra: f(grid(), 0, whole(ok, [1, 0]), grid(), *e)
@@ -326,6 +327,7 @@ def tails():
         (whole_numbers[0, :1], x[0, :1]),
         ((whole_numbers[0],), x),
         (x[:, :1].expand(3, 3), x[0]),
+        (whole_numbers[0], 1.0, 2.0),
         (abs,),
         (x, max),
         (x, x, max),

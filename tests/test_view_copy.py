@@ -25,6 +25,11 @@ WRITES = {
     "iteration": lambda flat: [item.fill_(9) for item in flat],
     "numpy": lambda flat: flat.numpy().fill(9),
     "asarray": lambda flat: np.asarray(flat).fill(9),
+    "copy": lambda flat: copy.copy(flat).zero_(),
+    "as_subclass": lambda flat: flat.as_subclass(torch.Tensor).zero_(),
+    "statistics": lambda flat: torch.nn.functional.batch_norm(
+        torch.ones(2, 6), flat, torch.ones(6), training=True
+    ),
     "init": lambda flat: torch.nn.init.normal_(flat),
     "foreach": lambda flat: torch._foreach_add_([flat], 1),
 }

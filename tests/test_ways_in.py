@@ -110,6 +110,25 @@ def test_compiled_graph_holds_torchs_own_functions(way):
     assert any(node.target is original for node in graphs[0].graph.nodes)
 
 
+def test_dynamo_that_first_runs_under_patch_learns_torchs_own_functions():
+    script = """
+import safetorch, torch
+original, targets = torch.stack, []
+def backend(graph, inputs):
+    targets.extend(node.target for node in graph.graph.nodes if node.op == "call_function")
+    return graph
+for switch in (safetorch.patch, safetorch.unpatch):
+    switch()
+    torch.compiler.reset()
+    torch.compile(lambda x: torch.stack([x, x]), backend=backend, fullgraph=True)(torch.ones(1))
+    convert = lambda x: torch.from_numpy(x.numpy())
+    torch.compile(convert, backend="eager", fullgraph=True)(torch.ones(1))
+print([target is original for target in targets])
+"""
+    done = python("-c", script)
+    assert done.stdout == "[True, True]\n", done.stderr
+
+
 def test_the_swap_changes_nothing_in_torch():
     script = """
 import torch, types
@@ -129,7 +148,17 @@ for old, m in zip(before, (torch, torch.nn, torch.nn.functional, torch.Tensor)):
 
 
 @pytest.mark.parametrize(
-    "name", ["optim", "utils.data.dataloader", "_C", "nn.init", "distributions.normal", "linalg"]
+    "name",
+    [
+        "optim",
+        "utils.data.dataloader",
+        "_C",
+        "_C._nn",
+        "backends.cudnn",
+        "nn.init",
+        "distributions.normal",
+        "linalg",
+    ],
 )
 def test_other_modules_are_torchs_own(name):
     assert importlib.import_module(f"safetorch.{name}") is sys.modules[f"torch.{name}"]
@@ -172,6 +201,12 @@ def test_swapped_layer_copies_with_its_guard_and_saves_without():
     assert pickle.loads(pickle.dumps(safetorch.nn.GRU)) is nn.GRU
     assert isinstance(nn.GRU(1, 1), safetorch.nn.GRU) and not isinstance(layer, Mine)
     assert Mine != nn.GRU == safetorch.nn.GRU
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_swapped_cell_can_be_quantized():
+    small = torch.ao.quantization.quantize_dynamic(nn.Sequential(safetorch.nn.GRUCell(4, 4)))
+    assert "quantized" in type(small[0]).__module__
 
 
 def test_help_and_dir_show_torch():

@@ -6,7 +6,7 @@ import gc
 import inspect
 import sys
 from collections import defaultdict
-from types import FrameType, MethodType
+from types import CellType, FrameType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,8 @@ class Search:
         if type(target) not in PLAIN or not _internals.has_own_memory(target):
             return None
         root = root_of(target)
+        if root.requires_grad and not torch.is_grad_enabled():  # a clone here would be detached
+            return None
         # Executions with the same reference counts are taken to have the same holders.
         counts = (
             sys.getrefcount(target),
@@ -53,7 +55,10 @@ class Search:
         if names is None or len(names) > 1:
             return None
         guard = next(f for f in outwards(sys._getframe()) if f.f_code.co_name == "guard")
-        dtypes = {a.dtype for a in guard.f_locals["args"] if isinstance(a, Tensor)}
+        dtypes = {target.dtype}
+        for operand in guard.f_locals["args"][1:]:
+            if isinstance(operand, Tensor):
+                dtypes.add(torch.promote_types(operand.dtype, target.dtype))
         return Sole(names[0] if names else None, path, keeps_dtype=len(dtypes) == 1)
 
 
@@ -98,7 +103,10 @@ def _is_in_a_container(aliases: list[Tensor], ours: set[int], named: set[int]) -
     if any(type(holder) not in (tuple, MethodType) or id(holder) in named for holder in holders):
         return True
     ours = ours | {id(holders)}
-    return bool(holders) and any(id(outer) not in ours for outer in gc.get_referrers(*holders))
+    return bool(holders) and any(
+        id(outer) not in ours and type(outer) is not CellType
+        for outer in gc.get_referrers(*holders)
+    )
 
 
 def _is_dense(tensor: Tensor) -> bool:

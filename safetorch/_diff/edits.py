@@ -5,9 +5,20 @@ from __future__ import annotations
 import ast
 import builtins
 import re
+from collections import Counter
 from typing import NamedTuple
 
-from safetorch._diff.sites import ALLOCATED, DTYPE, NONE, PACKED, TUPLE, Path, Position, Site
+from safetorch._diff.sites import (
+    ALLOCATED,
+    DTYPE,
+    FUNCTIONAL,
+    NONE,
+    PACKED,
+    TUPLE,
+    Path,
+    Position,
+    Site,
+)
 
 _PRIMARY = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
@@ -56,6 +67,10 @@ class Source:
             self._starts.append(self._starts[-1] + len(line))
         nodes = list(ast.walk(ast.parse(text)))
         self._parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
+        self._bound = {
+            n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+        }
+        self._bound |= {n.arg for n in nodes if isinstance(n, ast.arg)}
         self._nodes = [n for n in nodes if isinstance(n, (ast.Call, ast.Subscript, ast.AugAssign))]
 
     def edits(
@@ -64,6 +79,8 @@ class Source:
         """The edits that make one rule's repairs at one site unnecessary. Raises Uncertain."""
         _require(rule not in site.uncertain and "" not in site.callees)
         node = self._find(position)
+        if not isinstance(node, ast.Call):
+            _require(self._times_run(self._statement(node), siblings) == site.executions)
         edits: set[Edit] = set()
         for path, code in {(path, code) for name, path, code in site.requests if name == rule}:
             if code == "reshape":
@@ -82,6 +99,21 @@ class Source:
             pieces += [self.text[done : edit.start], edit.text]
             done = max(done, edit.end)
         return "".join(pieces) + self.text[done:]
+
+    def _times_run(self, statement: ast.AST, sites: dict[Position, Site]) -> int:
+        """How often its first instruction began a line; 0 if it does not stand on its own."""
+        first, last, left, right = _position(statement)
+        if self._lines[first - 1].encode()[:left].strip():
+            return 0
+        starts: Counter[int] = Counter()
+        for (line, _, column, _), site in sites.items():
+            if (
+                site.starts
+                and column is not None
+                and (first, left) <= (line, column) < (last, right)
+            ):
+                starts += site.starts
+        return starts[min(starts)] if starts else 0
 
     def _find(self, position: Position) -> ast.AST:
         # A method call over several lines is placed from its name on, so only the end is sure.
@@ -132,6 +164,8 @@ class Source:
         _require(not any(re.match(r"[\w.]*map\(", ast.unparse(a)) for a in node.args))
         if isinstance(key, str):
             found = [keyword.value for keyword in node.keywords if keyword.arg == key]
+            if site.callees == {FUNCTIONAL}:
+                found += [first for first in node.args[:1] if not isinstance(first, ast.Starred)]
             _require(found)
             return found[0]
         _require(not any(isinstance(argument, ast.Starred) for argument in node.args))
@@ -161,6 +195,7 @@ class Source:
             affected = sum(n for traits, n in site.traits[path].items() if code not in traits)
             _require(affected - nones == site.converted[path, code])
             _require(not site.ever(path, PACKED) or re.search(r"\.(float|double|half|to)\(", code))
+        _require(code.partition("(")[0] not in self._bound)  # a variable named list or tuple
         if site.ever(whole, NONE):
             _require(_is_plain_reference(argument))
             code += f" if {ast.unparse(argument)} is not None else None"
@@ -187,8 +222,7 @@ class Source:
         start = self._span(statement)[0]
         line = _position(statement)[0] - 1
         indent = self.text[self._starts[line] : start]
-        if indent.strip():  # after a colon or a semicolon
-            return {Edit(start, 0, start, f"{code}; ")}
+        _require(not indent.strip())  # after a colon or a semicolon
         newline = re.search(r"\r\n|\r|\n", self._lines[line] + self._lines[line - 1] + "\n")
         assert newline is not None
         return {Edit(start, 0, start, code + newline[0] + indent)}

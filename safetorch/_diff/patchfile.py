@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from safetorch import _report
 from safetorch._diff.edits import Edit, Source, Uncertain
 from safetorch._diff.sites import Observer, Position, Site
+from safetorch._diff.workers import Workers, key_of
 from safetorch._disguise import hide_package_from_dynamo
 from safetorch._place import USER, owners, printable
 
@@ -22,7 +23,7 @@ class PatchWriter:
     def __init__(self, path: str) -> None:
         self._shown, self._path = path, os.path.abspath(path)
         self._root, self._pid, self._began = os.getcwd(), os.getpid(), time.time()
-        self._observer = Observer()
+        self._observer, self._workers = Observer(), Workers()
         hide_package_from_dynamo()
         _report.listeners.append(self._observer.found)
         self._observer.start()
@@ -32,7 +33,10 @@ class PatchWriter:
             return
         self._observer.stop()
         by_file: defaultdict[str, dict[Position, Site]] = defaultdict(dict)
+        elsewhere = self._workers.collect()
         for (file, position), site in list(self._observer.sites.items()):
+            if any(key_of(place.code) in elsewhere for _, place in site.findings.values()):
+                site.uncertain.update(site.findings)
             by_file[file][position] = site
         patch, fixed, advice = b"", 0, []
         for file, sites in sorted(by_file.items()):

@@ -27,13 +27,15 @@ from safetorch._rules.stack_items import AS_LIST, AS_TENSORS
 Position = tuple[Any, ...]  # first line, last line, first column, last column
 Path = tuple[int | str, ...]  # an argument (from the end, or by keyword), then an item of it
 NONE, TUPLE, PACKED, DTYPE, ALLOCATED = "None", "tuple", "packed", "dtype", "allocated"
+FUNCTIONAL = "functional"  # one with inplace=, of which only the first argument is recorded
 
 
 class Site:
     """All that is known of one expression in the user's source."""
 
     def __init__(self) -> None:
-        self.executions = 0
+        self.executions = 0  # as a call that was understood
+        self.starts: Counter[int] = Counter()  # how often a line began here, by offset
         self.callees: set[str] = set()  # row names, "layer", or "" for anything else
         self.counts: set[int] = set()  # of positional arguments
         # How often each argument had which traits. Most traits are edits that would do nothing.
@@ -101,11 +103,20 @@ class Observer:
     def start(self) -> None:
         threading.setprofile(self._event)
         sys.setprofile(self._event)
+        threading.settrace(self._trace)
+        sys.settrace(self._trace)
 
     def stop(self) -> None:
-        self.complete &= sys.getprofile() == self._event  # or a profiler has taken its place
-        sys.setprofile(None)
-        threading.setprofile(None)
+        # A profiler or debugger may have taken the place of these.
+        self.complete &= (sys.getprofile(), sys.gettrace()) == (self._event, self._trace)
+        for hook in (sys.setprofile, sys.settrace, threading.setprofile, threading.settrace):
+            hook(None)
+
+    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        """Count lines too: `a += 1` on a list or an array is no call, and would go unseen."""
+        if event == "line":
+            self._site(frame.f_code, frame.f_lasti).starts[frame.f_lasti] += 1
+        return self._trace if owners[frame.f_code.co_filename] is USER else None
 
     def _site(self, code: CodeType, offset: int) -> Site:
         return self.sites[code.co_filename, _position(code, max(offset, 0))]
@@ -137,19 +148,19 @@ class Observer:
         code, site = frame.f_code, self._site(user.f_code, user.f_lasti)
         self._current.pop(id(user), None)
         guard = guards_by_code.get(id(code))
-        if (
-            guard is None
-            and code.co_name != "_wrapped_call_impl"
-            and "_guarded" not in code.co_varnames
-        ):
+        module = frame.f_globals.get("__name__", "")
+        if guard or code.co_name == "_wrapped_call_impl" or "_guarded" in code.co_varnames:
+            args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
+            site.callees.add(guard.row.name if guard else "layer")
+        elif module == "torch.nn.functional" and "inplace" in code.co_varnames:
+            args, kwargs = (), {"input": frame.f_locals["input"]}
+            site.callees.add(FUNCTIONAL)
+        else:
             # Our descriptors, and finalizers, can run at any instruction.
-            module = frame.f_globals.get("__name__", "")
             if not module.startswith(("safetorch.", "weakref")) and code.co_name != "__del__":
                 site.callees.add("")
             return
-        args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
         site.executions += 1
-        site.callees.add(guard.row.name if guard else "layer")
         site.counts.add(len(args))
         site.has_torch &= getattr(user.f_globals.get("torch"), "__name__", "").endswith("torch")
         where = self._current[id(user)] = defaultdict(list)
@@ -174,6 +185,8 @@ class Observer:
             return
         if repair.edit:
             site.requests.add((rule, (), repair.edit))
+        if call and repair.changes and _passes_hooks(call):
+            site.uncertain.add(rule)
         user = _calling_user(call.caller) if call else None
         where = self._current.get(id(user), {})
         for old, code in {(id(change.old), change.code) for change in repair.changes}:
@@ -185,6 +198,12 @@ class Observer:
                 site.converted[path, code or ALLOCATED] += code not in traits
                 if code:
                     site.requests.add((rule, path, code))
+
+
+def _passes_hooks(call: Call) -> bool:
+    """A repair converts inside the layer. An edit would convert before its hooks see the input."""
+    layers = (f.f_locals["self"] for f in call.torch_frames() if f.f_code.co_name == "_call_impl")
+    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
 
 
 def _calling_user(frame: FrameType) -> FrameType | None:

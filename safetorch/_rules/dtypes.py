@@ -41,6 +41,10 @@ def layer_input(call: Call) -> Finding | None:
         return (
             Finding(what, "convert the whole model, as with model.float()") if call.kind else None
         )
+    if not dtypes:  # a norm layer without weights
+        integers = [(name, tensor) for name, tensor in call.tensors("input") if is_integer(tensor)]
+        pixels = pixel_refusal(integers[0][1], torch.float32) if integers else None
+        return cast_or_explain(call, integers, torch.float32, "it takes only floats", pixels)
     dtype = dtypes.pop()
     legal = _AUTOCAST_DTYPES if in_autocast() and dtype in _AUTOCAST_DTYPES else (dtype,)
     wrong = [(name, tensor) for name, tensor in call.tensors(*DATA) if tensor.dtype not in legal]
@@ -80,8 +84,13 @@ def check_transformer_input(args: Args, kwargs: Kwargs) -> Followup | None:
 
 
 def _is_stock(layer: nn.Module, weight: Any) -> bool:
-    """Is torch sure to fail? A hook or a replaced part might convert the input on the way."""
+    """Is torch sure to fail? A hook, a replaced part or an override might convert the input."""
     parts = [part for part in layer.modules() if part is not layer]
+    subclasses = (
+        kind for kind in type(layer).__mro__[:-1] if not kind.__module__.startswith("torch.nn.")
+    )
+    if any(name.endswith("_block") for kind in subclasses for name in vars(kind)):
+        return False
     return type(weight) in PLAIN and all(
         type(part).__module__.startswith("torch.nn.") and not part._forward_pre_hooks
         for part in parts
@@ -111,6 +120,13 @@ def written_values(call: Call) -> Finding | None:
         refused = "an integer target would lose fractions and gradients", fix
     need = f"the tensor it writes to is {dtype_name(target.dtype)}"
     return cast_or_explain(call, wrong, target.dtype, need, refused)
+
+
+@rule("input-dtype", r"per_sample_weights")
+def sample_weights(call: Call) -> Finding | None:
+    dtype = call.get("weight").dtype
+    wrong = [(n, t) for n, t in call.tensors("per_sample_weights") if t.dtype != dtype]
+    return cast_or_explain(call, wrong, dtype, f"its weights are {dtype_name(dtype)}")
 
 
 @rule("mean-dtype", r"mean\(\): .*(dtype|floating)")

@@ -31,7 +31,7 @@ def wrong_dtype(call: Call) -> Finding | None:
     legal: tuple[torch.dtype, ...] = (torch.int64,)
     if name == "indices":  # between square brackets these two are masks
         legal += (torch.int32, torch.bool, torch.uint8)
-    wrong = [(name, index) for _, index in call.tensors(name) if index.dtype not in legal]
+    wrong = [(n, index) for n, index in call.tensors(name, "offsets") if index.dtype not in legal]
     # Many operators take int32 too, and then the complaint is about another argument.
     if all(index.dtype == torch.int32 for _, index in wrong) and not any(
         word in call.message for word in ("int64", "Long", "long", "index tensor")

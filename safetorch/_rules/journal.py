@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -23,8 +23,9 @@ from safetorch._call import Args, Check, Followup, Kwargs
 from safetorch._internals import COUNTS_HOLDERS, next_sequence_number, storage_holders
 from safetorch._mode import mode_for
 from safetorch._place import Place, user_place
+from safetorch._rules import hidden
 from safetorch._rules.history import clock
-from safetorch._tensors import PLAIN, bytes_needed, root_of, share_storage
+from safetorch._tensors import PLAIN, Geometry, bytes_needed, root_of, share_storage
 
 BUDGET = 2**30  # bytes of old values, for the whole process
 SMALL_BUDGET = 2**26  # masks, indices and inputs are kept only while the total is below this
@@ -38,22 +39,9 @@ REPLACING = ("resize_", "resize_as_", "set_", "as_strided_")
 PARAMETER = "it changed a parameter"
 UNTRACKED = "it was made under no_grad, or through an alias such as detach() or .data"
 OVER_BUDGET = "the old values did not fit in the memory budget"
+SHARED = "NumPy shares its memory, and may have written to it unseen"
+_LET_GO = "its old values were let go after an earlier backward"
 UNSUPPORTED = "its old values cannot be restored exactly on this tensor or release of torch"
-
-
-class Geometry(NamedTuple):
-    dtype: torch.dtype
-    offset: int
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Geometry:
-        return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
-
-    def over(self, storage: torch.UntypedStorage) -> Tensor:
-        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return _internals.RawTensor.set_(blank, storage, self.offset, self.size, self.stride)  # type: ignore[no-any-return]
 
 
 class Write:
@@ -94,17 +82,18 @@ class Journal:
         self.storage = weakref.ref(storage, lambda _: _forget(key))
         self.undoable: list[Write] = []
         self.recent: deque[Write] = deque(maxlen=16)  # those that cannot be undone
+        self.lost_at = 0  # the sequence number at the last of those
 
-    def drop_values(self, count: int | None = None) -> None:
+    def drop_values(self, count: int | None = None, why: str = _LET_GO) -> None:
         with _tally.lock:
             dropped = self.undoable[:count]
             del self.undoable[:count]
             _tally.kept_bytes -= sum(write.cost for write in dropped)
             if not self.undoable:
                 restorable.discard(self)
-        for write in dropped[-16:]:  # its line can still be named
-            write.old = write.index = None
-            write.lost = write.lost or "its old values were let go after an earlier backward"
+        # Its line can still be named. A copy, because a running backward may need the values.
+        for write in map(copy.copy, dropped[-16:] if self.storage() is not None else ()):
+            write.old, write.index, write.lost = None, None, why
             self.recent.append(write)
 
 
@@ -129,13 +118,11 @@ def journal_of(tensor: Tensor) -> Journal | None:
         return None
 
 
-def end_of_backward(used: set[Journal], new_step: bool) -> None:
+def end_of_backward(used: list[Journal], new_step: bool) -> None:
     """Let go of values that a freed graph has used, and of those too old to be needed."""
     _tally.steps += new_step
     for journal in used:
-        # An input or mask may have been saved by a second graph, which is still to run.
-        if all(write.outside_graph is None for write in journal.undoable):
-            journal.drop_values()
+        journal.drop_values()
     for journal in list(restorable):
         if expired := len(list(takewhile(Write.has_expired, journal.undoable))):
             journal.drop_values(expired)
@@ -146,22 +133,33 @@ def watcher(name: str) -> Check:
 
     def check(args: Args, kwargs: Kwargs) -> Followup | None:
         # Steps are noted whole, by `history`. They are most of a program's in-place calls.
-        if not is_grad_enabled() and _caller(2).f_globals["__package__"] == "torch.optim":
+        if not is_grad_enabled() and sys._getframe(2).f_globals.get("__package__") == "torch.optim":
             return None
         target = args[0] if args else kwargs["input"]
         if type(target) not in PLAIN:
             return None
-        if COUNTS_HOLDERS and target._base is None:
-            if target._use_count() == 1 == storage_holders(target) and not _reads_itself(args):
+        operands = (*args, *kwargs.values())[1:] if kwargs else args[1:]
+        # In `y *= y` the operation itself saves the tensor that it then overwrites.
+        alone = COUNTS_HOLDERS and id(target) not in map(id, operands)
+        if target._base is None:
+            if alone and target._use_count() == 1 == storage_holders(target):
                 return None
-        elif COUNTS_HOLDERS and _is_only_view(target) and not _reads_itself(args):
-            return None
-        return _record(name, target, args, kwargs)
+            return None, _record(name, target, args, kwargs)
+        note_write = (
+            None if alone and _is_only_view(target) else _record(name, target, args, kwargs)
+        )
+        if not (COUNTS_HOLDERS and is_grad_enabled()):
+            return None, note_write
+        note_saved = hidden.watch(target, operands)
+
+        def finish(result: Any) -> None:
+            if note_write is not None:
+                note_write(result)
+            note_saved(result)
+
+        return None, finish
 
     return check
-
-
-_caller = sys._getframe
 
 
 def _is_only_view(view: Any) -> bool:
@@ -169,26 +167,21 @@ def _is_only_view(view: Any) -> bool:
     return bool(view._use_count() == 1 and view._base._use_count() == 2 == storage_holders(view))
 
 
-def _reads_itself(args: Args) -> bool:
-    """In `y *= y` the operation itself saves the tensor that it then overwrites."""
-    return len(args) > 1 and (args[1] is args[0] or args[-1] is args[0])
-
-
-def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Followup | None:
+def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Callable[[Any], None] | None:
     if target.is_inference() or not _internals.has_own_memory(target):
         return None
     if mode_for("overwritten") == "off" or _internals.is_tracing():
         return None
     if name == "__setitem__" and _assigns_itself(target, args[1], args[2]):
         name = "nothing"
-    write = Write(target, user_place(_caller(2)))
+    write = Write(target, user_place(sys._getframe(2)))
     root = root_of(target)
     write.lost = _reason_not_to_keep(name, target, root)
     if not write.lost:
         write.outside_graph = None if root.requires_grad else root._cdata
         with _internals.undispatched():
             _keep(write, name, target, args, kwargs)
-    return None, _commit(write, target)
+    return _commit(write, target)
 
 
 def _assigns_itself(target: Tensor, index: Any, value: Any) -> bool:
@@ -221,6 +214,9 @@ def _reason_not_to_keep(name: str, target: Tensor, root: Any) -> str:
         held = root._use_count() > 1 + views or target._use_count() > 1  # type: ignore[attr-defined]
         if not (held and is_grad_enabled() and next_sequence_number() != clock.backward_at):
             return UNTRACKED
+        storage = target.untyped_storage()
+        if not (storage.resizable() or storage.is_shared()):
+            return SHARED
     if _internals.is_capturing(target) or bytes_needed(target) > target.untyped_storage().nbytes():
         return UNSUPPORTED
     return ""
@@ -276,8 +272,9 @@ def _commit(write: Write, target: Tensor) -> Callable[[Any], None]:
                 journal = journals[storage._cdata] = Journal(storage)
             last = journal.undoable[-1] if journal.undoable else None
             if write.lost:
-                journal.drop_values()
+                journal.drop_values(why=write.lost)
                 journal.recent.append(write)
+                journal.lost_at = write.sequence_number
             # Under a __torch_function__ mode, one write passes its guard twice.
             elif last is None or (last.before, last.after) != (write.before, write.after):
                 journal.undoable.append(write)

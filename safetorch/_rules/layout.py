@@ -41,7 +41,9 @@ def reversed_array(call: Call) -> Finding:
     fix = "pass array.copy(), or flip the tensor afterwards with torch.flip"
     if call.row.name == "from_numpy":
         return Finding(what, fix, ["not copied: from_numpy promises to share the array's memory"])
-    change = Change("data", call.get("data"), lambda old: old.copy(), "{}.copy()")
+    change = Change(
+        call.parameters[0], call.get(call.parameters[0]), lambda old: old.copy(), "{}.copy()"
+    )
     return Finding(what, fix, repair=Repair("converted a copy of the array", [change]))
 
 

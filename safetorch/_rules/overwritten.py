@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from safetorch import _internals
 from safetorch._call import FAILED, Args, Call, Followup, Kwargs
-from safetorch._errors import SafeTorchError
-from safetorch._finding import Finding, Repair, as_explanation, rule
+from safetorch._finding import Finding, rule
 from safetorch._handlers import is_handled
 from safetorch._mode import mode_for
 from safetorch._place import Place, user_place
-from safetorch._report import EXPLAINED, RAISED, REPAIRED, record
 from safetorch._rules import graph, history, journal, state
-from safetorch._rules.journal import Journal, Write
-from safetorch._rules.restore import Outdated, Timeline, outdated_in, restore
-from safetorch._switch import PATCH
-from safetorch._tensors import root_of, shape, share_storage
+from safetorch._rules.journal import Write
+from safetorch._rules.restore import NAME, REPAIR, SECOND_ORDER, Restoration, finding_for
+from safetorch._rules.timeline import Outdated, Timeline, outdated_in
+from safetorch._tensors import root_of, share_storage
 
-NAME = "overwritten"
 _ERROR = r"modified by an inplace operation"
-_WHAT = "this line overwrote a tensor that autograd had saved for the backward pass"
-_FIX = "write it out of place (y = y + x, inplace=False), or put y = y.clone() before the write"
-_SECOND_ORDER = "not repaired: with create_graph=True, the second derivatives would be wrong"
-_UNSEEN = "it was also written where safetorch cannot see, as with out="
-_REPAIR = Repair("gave backward the values from before the write", edit="unshare")
 
 
 def before_backward(args: Args, kwargs: Kwargs) -> Followup | None:
@@ -41,7 +31,7 @@ def before_backward(args: Args, kwargs: Kwargs) -> Followup | None:
         history.note_backward(args[0][0])
     if not journal.restorable:
         return None, _tick
-    restoration = _Restoration()
+    restoration = Restoration()
     # In any other case torch is left to fail, if it needs the values, and the rules below speak.
     if (
         not args[3]
@@ -54,109 +44,13 @@ def before_backward(args: Args, kwargs: Kwargs) -> Followup | None:
         _tick(result)
         restoration.close()
         if frees and result is not FAILED:
-            journal.end_of_backward(restoration.journals, new_step)
+            journal.end_of_backward(restoration.finished_with(), new_step)
 
     return None, finish
 
 
 def _tick(result: Any) -> None:
     history.clock.ticks += 1  # again, for the marks that other threads made meanwhile
-
-
-class _Restoration:
-    """The old values that one backward pass is given."""
-
-    def __init__(self) -> None:
-        self.journals: set[Journal] = set()
-        self._announced: set[tuple[int, int]] = set()
-        self._handles: list[Any] = []
-        self._lent: list[tuple[Tensor, Tensor, int]] = []
-
-    def prepare(self, outputs: Any) -> None:
-        # A tensor that cannot be given its values still makes torch fail, as it would have.
-        with suppress(Exception), _internals.undispatched():
-            for item, write, values in restore(graph.roots_of(outputs), set(journal.restorable)):
-                self.journals.update(filter(None, [journal.journal_of(item.tensor)]))
-                finding = _finding(item, write, _REPAIR)
-                is_custom = hasattr(item.node, "needs_input_grad")  # it may write to what it gets
-                try:
-                    hooks = _hooks(
-                        values.clone() if is_custom else values,
-                        finding,
-                        item.error,
-                        self._announced,
-                    )
-                    item.slot.register_hooks(*hooks)
-                except RuntimeError:
-                    if not is_custom:
-                        self._lend_during(item, values, finding)
-
-    def _lend_during(self, item: Outdated, values: Tensor, finding: Finding) -> None:
-        """torch refuses hooks on a tensor that joined the graph after it was saved, as `h` does
-        in `h = zeros(); h += layer(h)`. It points at its old values while that one node runs."""
-        tensor, saved_at = item.tensor, item.version
-
-        def lend(gradients: Any) -> None:
-            _announce(finding, self._announced)
-            with _internals.unobserved(), _internals.undispatched():
-                self._lent.append((tensor, tensor.data, tensor._version))
-                tensor.data = values
-                _internals.set_version(tensor, saved_at)
-
-        self._handles += item.node.register_prehook(lend), item.node.register_hook(self._take_back)
-
-    def _take_back(self, *gradients: Any) -> None:
-        with _internals.unobserved():
-            while self._lent:
-                tensor, own_data, version = self._lent.pop()
-                tensor.data = own_data
-                _internals.set_version(tensor, version)
-
-    def close(self) -> None:
-        self._take_back()
-        while self._handles:
-            self._handles.pop().remove()
-
-
-def _announce(finding: Finding, announced: set[tuple[int, int]]) -> None:
-    """Once for each write's line and backward pass."""
-    place = finding.place
-    if place is not None and (key := (id(place.code), place.offset)) not in announced:
-        announced.add(key)
-        record(NAME, REPAIRED, finding, place, None)
-
-
-def _hooks(values: Tensor, finding: Finding, error: str, announced: set[tuple[int, int]]) -> Any:
-    def unpack(old: Tensor) -> Tensor:
-        if _internals.probing.get():
-            return old
-        # Only now is it certain that a backward needs the values. A retained graph can get here
-        # again later, in another mode or with create_graph=True, which turns grad mode on.
-        mode = mode_for(NAME) if PATCH.on else "off"
-        if mode != "repair" or torch.is_grad_enabled():
-            raise _late_refusal(mode, finding, error)
-        _announce(finding, announced)
-        return old
-
-    return lambda _: values, unpack
-
-
-def _late_refusal(mode: str, finding: Finding, error: str) -> RuntimeError:
-    failure, place = RuntimeError(error), finding.place
-    if mode == "off" or place is None:
-        return failure
-    if torch.is_grad_enabled():
-        finding = finding._replace(notes=[*finding.notes, _SECOND_ORDER], repair=None)
-        record(NAME, EXPLAINED, finding, place, None)
-        failure.add_note(as_explanation(NAME, finding, place))
-        return failure
-    record(NAME, RAISED, finding, place, None)
-    return SafeTorchError(f"{as_explanation(NAME, finding, place)}\n  torch's error: {error}")
-
-
-def _finding(item: Outdated | None, write: Write, repair: Repair | None = None) -> Finding:
-    notes = [f"{item.node.name()} had saved it, with shape {shape(item.tensor)}"] if item else []
-    return Finding(_WHAT, _FIX, notes, repair, write.place)
 
 
 def _culprit(call: Call) -> Outdated | None:
@@ -166,7 +60,7 @@ def _culprit(call: Call) -> Outdated | None:
     versions = _internals.saved_versions(call.message)
     nodes = graph.walk(graph.roots_of(call.args[0]))
     found = [item for node in nodes for item in outdated_in(node)]
-    same = [item for item in found if _internals.saved_versions(item.error) == versions]
+    same = [item for item in found if item.versions() == versions]
     return max(same, key=lambda item: item.node._sequence_nr(), default=None)  # it ran first
 
 
@@ -233,24 +127,38 @@ def not_restored(call: Call) -> Finding | None:
     item = _culprit(call)
     write = _first_write(item, versions[0], versions[2]) if versions else None
     if write is None:
+        is_weight = item is not None and journal.is_parameter(root_of(item.tensor))
         return Finding(
-            "a tensor that autograd had saved was overwritten where safetorch cannot see",
-            "look for out=, a compiled or fused function, or a write made before patch(); clone()"
-            " the tensor before it",
-            [f"{item.node.name()} had saved it"] if item else [],
+            f"a {'parameter' if is_weight else 'tensor'} that autograd had saved was overwritten"
+            " where safetorch cannot see",
+            "look for out=, a foreach, fused or compiled function, or a write made before patch();"
+            " move it after backward, or clone() the tensor before it",
+            [f"{item.saver} had saved it"] if item else [],
         )
-    finding = _finding(item, write)
-    known = journal.journal_of(item.tensor) if item else None
-    restorable = item and known and Timeline(known, item.tensor).position(item) is not None
-    why = _SECOND_ORDER if call.args[3] else ""
-    if restorable and not why:
-        if mode_for(NAME) == "strict":
-            finding = finding._replace(repair=_REPAIR)
-    elif not why:
-        lost = write.lost or next((w.lost for w in reversed(known.recent if known else ())), "")
-        why = f"not repaired: {lost or (journal.UNTRACKED if write.outside_graph else _UNSEEN)}"
+    finding = finding_for(item, write)
     notes = [*finding.notes, f"the backward is at {user_place(call.caller).with_source()}"]
-    if write.lost == journal.UNTRACKED or write.outside_graph:
-        fix = "write to a copy, as in x.detach().clone(), or do the write after backward()"
-        finding = finding._replace(fix=fix)
-    return finding._replace(notes=[*notes, why] if why else notes)
+    if call.args[3]:
+        notes.append(SECOND_ORDER)
+    elif obstacle := _obstacle(item, write):
+        notes.append(f"not repaired: {obstacle}")
+        if obstacle == journal.UNTRACKED:
+            fix = "write to a copy, as in x.detach().clone(), or do the write after backward()"
+            finding = finding._replace(fix=fix)
+    elif mode_for(NAME) == "strict":
+        finding = finding._replace(repair=REPAIR)
+    return finding._replace(notes=notes)
+
+
+def _obstacle(item: Outdated | None, write: Write) -> str:
+    """Why the old values cannot be restored, if they cannot."""
+    known = journal.journal_of(item.tensor) if item else None
+    if item is None or known is None:
+        return write.lost or "the saved tensor is out of reach, as inside a checkpoint"
+    if Timeline(known, item.tensor).position(item) is not None:
+        return ""
+    since = [w.lost for w in known.recent if w.sequence_number > item.node._sequence_nr()]
+    if write.lost or since:
+        return write.lost or since[-1]
+    if write.outside_graph not in (None, item.root):
+        return journal.UNTRACKED
+    return "it was also written where safetorch cannot see, as with out="

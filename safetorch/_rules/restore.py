@@ -1,152 +1,166 @@
-"""Giving a backward pass the values that its saved tensors had when they were saved."""
+"""Handing old values to one backward pass, in whichever way torch allows for each tensor."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from safetorch import _internals
-from safetorch._internals import Node, RawTensor, saved_versions, unhooked_slots, unpack_error
+from safetorch._errors import SafeTorchError
+from safetorch._finding import Finding, Repair, as_explanation
+from safetorch._mode import mode_for
+from safetorch._report import EXPLAINED, RAISED, REPAIRED, record
 from safetorch._rules import graph
-from safetorch._rules.journal import Geometry, Journal, Write, journal_of
-from safetorch._tensors import root_of, span
+from safetorch._rules.journal import Journal, Write
+from safetorch._rules.timeline import Outdated, Timeline, restorable_in
+from safetorch._switch import PATCH
+from safetorch._tensors import shape, share_storage
+
+NAME = "overwritten"
+REPAIR = Repair("gave backward the values from before the write", edit="unshare")
+SECOND_ORDER = "not repaired: with create_graph=True, the second derivatives would be wrong"
 
 
-class Outdated(NamedTuple):
-    """A saved tensor that has been written to since."""
-
-    node: Node
-    name: str
-    slot: Any
-    tensor: Tensor
-    version: int  # the one it was saved at
-    error: str  # what torch says on reading it
-
-
-def outdated_in(node: Node, among: Callable[[Tensor], object] = lambda _: True) -> list[Outdated]:
-    """Only torch's own error tells which version was saved, and only of the first in a list."""
-    groups = defaultdict(list)
-    for name, slot, tensor in unhooked_slots(node):
-        groups[name].append((slot, tensor))
-    found = []
-    for name, group in groups.items():
-        if not any(among(tensor) for _, tensor in group):
-            continue
-        error = unpack_error(node, name)
-        if (versions := saved_versions(error)) is None:
-            continue
-        size, now, then = versions
-        alike = [(s, t) for s, t in group if t._version == now and list(t.shape) == size]
-        if len(alike) > 1:
-            alike = [(s, t) for s, t in alike if _written_after(node, t, then)]
-        if alike:
-            found.append(Outdated(node, name, *alike[0], then, error))
-    return found
-
-
-def _written_after(node: Node, tensor: Tensor, version: int) -> bool:
-    # A write without grad mode may be the node's own, made before it saved the tensor.
-    journal = journal_of(tensor)
-    return journal is not None and any(
-        write.before == version
-        and write.grad_enabled
-        and write.sequence_number > node._sequence_nr()
-        for write in journal.undoable
+def finding_for(item: Outdated | None, write: Write, repair: Repair | None = None) -> Finding:
+    notes = [f"{item.saver} had saved it, with shape {shape(item.tensor)}"] if item else []
+    return Finding(
+        "this line overwrote a tensor that autograd had saved for the backward pass",
+        "write it out of place (y = y + x, inplace=False), or put y = y.clone() before the write",
+        notes,
+        repair,
+        write.place,
     )
 
 
-class Timeline:
-    """One storage's writes since some version, if every one of them can be undone."""
+class Restoration:
+    """Warnings wait until a node reads the old values: only then is it certain they are needed."""
 
-    def __init__(self, journal: Journal, tensor: Tensor) -> None:
-        self.storage = tensor.untyped_storage()
-        self.writes: list[Write] = []  # newest first
-        self._position: dict[int, int] = {}
-        self._only_for: list[frozenset[int]] = []
-        version = self._now = tensor._version
-        only_for: frozenset[int] = frozenset()
-        for write in reversed(journal.undoable):
-            if write.after != version:  # a write that no guard saw, such as out=
-                break
-            if write.outside_graph is not None and write.outside_graph not in only_for:
-                only_for |= {write.outside_graph}
-            version = write.before
-            self._position[version] = len(self.writes)
-            self.writes.append(write)
-            self._only_for.append(only_for)
-        self._reshapes = [(at, w) for at, w in enumerate(self.writes) if w.reshaped is not None]
-        self._working: torch.UntypedStorage | None = None
-        self._undone = 0
+    def __init__(self) -> None:
+        self._used: dict[Journal, list[weakref.ref[Tensor]]] = {}
+        self._announced: set[tuple[int, int]] = set()
+        self._handles: list[Any] = []
+        self._take_backs: list[Callable[[], None]] = []
 
-    def position(self, item: Outdated) -> int | None:
-        """Which write first outdated this tensor, if it can be restored."""
+    def prepare(self, outputs: Any) -> None:
+        # A tensor that cannot be given its values still makes torch fail, as it would have.
+        with suppress(Exception), _internals.undispatched():
+            for item, timeline, at in restorable_in(graph.roots_of(outputs)):
+                self._used.setdefault(timeline.journal, []).append(weakref.ref(item.tensor))
+                finding = finding_for(item, timeline.writes[at], REPAIR)
+                if item.slot is None:
+                    self._lend_memory(item, timeline, at, finding)
+                    continue
+                values = timeline.values(item, at)
+                is_custom = hasattr(item.node, "needs_input_grad")  # it may write to what it gets
+                values = values.clone() if is_custom else values
+                try:
+                    item.slot.register_hooks(*_hooks(values, finding, item.error, self._announced))
+                except RuntimeError:
+                    if not is_custom:
+                        self._lend_values(item, values, finding)
+
+    def _lend_values(self, item: Outdated, values: Tensor, finding: Finding) -> None:
+        """torch refuses hooks on a tensor that joined the graph after it was saved, as `h` does
+        in `h = zeros(); h += layer(h)`. So it points at its old values while its node runs."""
         tensor = item.tensor
-        at = self._position.get(item.version)
-        if at is None or tensor._version != self._now or tensor.is_conj() or tensor.is_neg():
-            return None
-        if not _internals.has_own_memory(tensor):
-            return None
-        # A write through detach() was probably meant for a copy, so it is not made to work.
-        return at if self._only_for[at] <= {root_of(tensor)._cdata} else None
 
-    def values(self, item: Outdated, at: int) -> Tensor:
-        """The old tensor. Asked for from newest to oldest, the whole journal is undone once."""
-        own = (
-            w for i, w in reversed(self._reshapes) if i <= at and w.reshaped == item.tensor._cdata
-        )
-        geometry = next((write.region for write in own), None) or Geometry.of(item.tensor)
-        write = self.writes[at]
-        if write.covers_storage and write.old is not None:
-            return geometry.over(write.old.untyped_storage())
-        if self._working is None or self._undone > at + 1:
-            self._working, self._undone = self.storage.clone(), 0
-        for write in self.writes[self._undone : at + 1]:
-            if write.old is not None and write.index is None:
-                RawTensor.copy_(write.region.over(self._working), write.old)
-            elif write.old is not None:
-                RawTensor.__setitem__(write.region.over(self._working), write.index, write.old)
-        self._undone = at + 1
-        return _copy_with_strides(geometry.over(self._working))
+        def lend(gradients: Any) -> bool:
+            own = tensor.data
+            self._take_backs.append(lambda: setattr(tensor, "data", own))
+            tensor.data = values
+            return True
+
+        self._during(item, lend, finding)
+
+    def _lend_memory(self, item: Outdated, timeline: Timeline, at: int, finding: Finding) -> None:
+        """A hidden tensor cannot be reached, so its storage holds the old bytes meanwhile."""
+        tensor, storage = item.tensor, timeline.storage
+
+        def lend(gradients: Any) -> bool:
+            given = [gradient for gradient in gradients if gradient is not None]
+            if tensor._version != timeline.now or not given or share_storage(given[0], tensor):
+                return False
+            old, own = timeline.storage_before(at), storage.clone()
+            self._take_backs.append(lambda: storage.copy_(own))
+            storage.copy_(old)
+            return True
+
+        self._during(item, lend, finding)
+
+    def _during(self, item: Outdated, lend: Callable[[Any], bool], finding: Finding) -> None:
+        tensor, saved_at = item.tensor, item.version
+
+        def before_node(gradients: Any) -> None:
+            with _internals.unobserved(), _internals.undispatched():
+                version = tensor._version
+                if lend(gradients):
+                    self._take_backs.append(lambda: _internals.set_version(tensor, version))
+                    _internals.set_version(tensor, saved_at)
+                    _announce(finding, self._announced)
+
+        node = item.node
+        self._handles += node.register_prehook(before_node), node.register_hook(self._take_back)
+
+    def _take_back(self, *gradients: Any) -> None:
+        with _internals.unobserved(), _internals.undispatched():
+            while self._take_backs:
+                self._take_backs.pop()()
+
+    def close(self) -> None:
+        """Also after a failure: no tensor may be left holding what it was lent."""
+        self._take_back()
+        while self._handles:
+            self._handles.pop().remove()
+
+    def finished_with(self) -> list[Journal]:
+        """After the graph is freed: the journals used, unless a second graph holds their tensor."""
+        return [
+            used
+            for used, references in self._used.items()
+            if not any(_is_held(reference()) for reference in references)
+        ]
 
 
-def _copy_with_strides(view: Tensor) -> Tensor:
-    """Kernels round differently on other strides. Only a thin slice of a buffer is compacted."""
-    reach = span(view.shape, view.stride())
-    if reach > 16 * view.numel():
-        return view.clone()
-    flat = RawTensor.as_strided(view, (reach,), (1,)).clone()
-    return RawTensor.as_strided(flat, view.shape, view.stride(), 0)  # type: ignore[no-any-return]
+def _is_held(tensor: Any) -> bool:
+    return tensor is not None and tensor._use_count() > 1
 
 
-def restore(
-    roots: Iterable[Node], journals: set[Journal]
-) -> Iterator[tuple[Outdated, Write, Tensor]]:
-    """Each outdated tensor that can be restored, its first write and its old values.
+def _announce(finding: Finding, announced: set[tuple[int, int]]) -> None:
+    """Once for each write's line and backward pass."""
+    place = finding.place
+    if place is not None and (key := (id(place.code), place.offset)) not in announced:
+        announced.add(key)
+        record(NAME, REPAIRED, finding, place, None)
 
-    The caller must hook each slot before it asks for the next: that uncovers the rest of a list.
-    """
 
-    def has_values(tensor: Tensor) -> bool:
-        return journal_of(tensor) in journals
+def _hooks(values: Tensor, finding: Finding, error: str, announced: set[tuple[int, int]]) -> Any:
+    def unpack(old: Tensor) -> Tensor:
+        if _internals.probing.get():
+            return old
+        # A retained graph can get here again later, in another mode or with create_graph=True,
+        # which turns grad mode on.
+        mode = mode_for(NAME) if PATCH.on else "off"
+        if mode != "repair" or torch.is_grad_enabled():
+            raise _late_refusal(mode, finding, error)
+        _announce(finding, announced)
+        return old
 
-    timelines: dict[Journal, Timeline] = {}
-    nodes = [node for node in graph.walk(roots) if _internals.slot_names(node)]
-    while nodes:
-        ready = []
-        for item in (item for node in nodes for item in outdated_in(node, has_values)):
-            journal = journal_of(item.tensor)
-            if journal is not None and journal in journals:
-                if journal not in timelines:
-                    timelines[journal] = Timeline(journal, item.tensor)
-                if (at := timelines[journal].position(item)) is not None:
-                    ready.append((at, timelines[journal], item))
-        ready.sort(key=lambda entry: entry[0])
-        for at, timeline, item in ready:
-            yield item, timeline.writes[at], timeline.values(item, at)
-        hooked = (item for _, _, item in ready if item.slot.unpack_hook is not None)
-        lists = (i.node for i in hooked if len(_internals.raw_slots(i.node, i.name)) > 1)
-        nodes = list(dict.fromkeys(lists))
+    return lambda _: values, unpack
+
+
+def _late_refusal(mode: str, finding: Finding, error: str) -> RuntimeError:
+    failure, place = RuntimeError(error), finding.place
+    if mode == "off" or place is None:
+        return failure
+    if torch.is_grad_enabled():
+        finding = finding._replace(notes=[*finding.notes, SECOND_ORDER], repair=None)
+        record(NAME, EXPLAINED, finding, place, None)
+        failure.add_note(as_explanation(NAME, finding, place))
+        return failure
+    record(NAME, RAISED, finding, place, None)
+    return SafeTorchError(f"{as_explanation(NAME, finding, place)}\n  torch's error: {error}")

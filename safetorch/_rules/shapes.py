@@ -13,7 +13,7 @@ from safetorch._place import printable
 from safetorch._tensors import shape
 
 SHAPE_ERRORS = (
-    r"(?is)^(?!.*(storage|contiguous|view size|set_sizes|dtype|device))"
+    r"(?is)^(?!.*(storage|contiguous|view size|set_sizes|not implemented|dtype|device))"
     r".*(shape|size|dim|\d-?D\b|channel|elements|expected hidden|hx|multi-target|number of)"
 )
 
@@ -41,7 +41,10 @@ def mismatch(call: Call) -> Finding | None:
     fix = "compare these shapes with torch's message, and mend the step that made the odd one"
     name = call.row.name
     if name.endswith(("gather", "scatter", "scatter_")):
-        fix = "the index needs as many dimensions as the input, as with index.unsqueeze(dim)"
+        fix = (
+            "the index needs as many dimensions as the input (see unsqueeze), and may be larger"
+            " only along `dim`"
+        )
     elif name in ("cross_entropy", "nll_loss"):
         fix = (
             "pass input (batch, classes, ...) and target (batch, ...): squeeze a target column,"
@@ -109,7 +112,9 @@ def recurrent(call: Call) -> Finding | None:
     title = call.title_in_model()
     if data is None:
         kind = printable(type(call.get("input")).__name__)
-        fix = "an RNN returns (output, state): unpack it, as in out, _ = rnn(x)"
+        fix = "convert it with torch.as_tensor(x, dtype=torch.float32)"
+        if kind == "tuple":
+            fix = "an RNN returns (output, state): unpack it, as in out, _ = rnn(x)"
         return Finding(f"{title} expects a tensor as input, and got a {kind}", fix)
     is_cell = isinstance(layer, nn.RNNCellBase)
     packed = data is not call.get("input")

@@ -39,9 +39,10 @@ class Mark:
     tick: int
     weights: int  # the sum of their versions; -1 if gradients flow across an update
     opaque = False  # its nodes cannot be probed without running someone's hooks
-    after: tuple[Mark, ...] = ()  # the live marks that it continues, until it returns
+    after: tuple[Mark, ...] = ()  # the live marks that it continues
     holds: tuple[Node, ...] = ()  # its arguments' nodes: see graph._SAFE_DEPTH
-    used_by: weakref.ref[Tensor] | None = None  # the result of a call that continued it
+    uses = 0  # how many calls have continued it
+    used_by: weakref.ref[Tensor] | None = None  # the result of the last of them
     refused: tuple[Place, str] | None = None  # why it was spent but not detached
 
     def attach(self, result: Any) -> None:
@@ -49,10 +50,15 @@ class Mark:
         for part in parts:
             if (node := part.grad_fn) is not None:
                 node.metadata[MARK] = self
-        if parts and self.after:
+        for earlier in self.after:
+            earlier.uses += 1
+            earlier.used_by = weakref.ref(part)
+
+    def __del__(self) -> None:
+        # A continuation that is dropped before any backward was only a look ahead.
+        if self.after and self.tick == clock.ticks and PATCH.on:
             for earlier in self.after:
-                earlier.used_by = weakref.ref(part)
-            del self.after
+                earlier.uses -= 1
 
 
 def _weight_versions(layer: Any) -> int:
@@ -79,14 +85,14 @@ def check(args: Args, kwargs: Kwargs) -> Followup | None:
         if (node := part.grad_fn) is None:
             continue
         mark.holds += (node,)
-        live = node.metadata.get(MARK)
+        live = node.metadata.get(MARK)  # type: ignore[union-attr]
         # The common case, in an unrolled loop: nothing has happened since the last call.
         if live is None or live.tick != mark.tick or live.layer is not mark.layer or not PATCH.on:
             origins, _, live = _trace(node, layer)
             suspect = stale if origins else suspect
             if live is not None and live.weights != _weight_versions(layer):
                 weights = -1
-        if live is not None:
+        if live is not None and live not in mark.after:
             mark.after += (live,)
             weights = weights or live.weights
     mark.weights = _weight_versions(layer) if weights is None else weights
@@ -138,7 +144,7 @@ def _objection(state: Tensor, origins: list[tuple[Mark, str]], learns: bool) -> 
     for mark, why in origins:
         if mark.weights == -1 and why == graph.OUTDATED:
             return "an earlier step has already sent gradients across an optimizer update"
-        if mark.used_by is not None and not _is_untouched(mark.used_by()):
+        if mark.uses > (mark.used_by is not None and _is_untouched(mark.used_by())):
             return "the layer has continued from it once already, so it may be shared on purpose"
     return None
 

@@ -74,7 +74,7 @@ class _Link:
     def verify(self) -> None:
         # Writes through .data or NumPy move no version counter, so the values are compared too.
         source = self.source
-        if source is None:
+        if source is None or _internals.is_tracing():
             return
         if version(source) != self.version or not torch.equal(_bits(source), _bits(self.copy)):
             self.refuse(
@@ -112,6 +112,16 @@ def _watch(tensor: Tensor, link: _Link) -> Tensor:
 
 
 class WatchedCopy(Tensor):
+    # These two make an alias without passing through __torch_function__.
+    def __copy__(self) -> Tensor:
+        return self[...]
+
+    def as_subclass(self, cls: Any) -> Any:
+        alias = self[...]
+        if type(alias) is WatchedCopy and cls is not Tensor:
+            vars(alias)[_LINK].refuse("as_subclass() hands out its memory, unwatched")
+        return alias if cls is Tensor else alias.as_subclass(cls)
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -156,7 +166,8 @@ def _after(name: str, before: list[tuple[Tensor, _Link, int]], results: list[Ten
     for tensor, link, old_version in before:
         if version(tensor) != old_version and name not in RESHAPING:
             link.refuse(f"{name} wrote to the copy, and the original would never see that")
-        if tensor.is_inference() and name not in _READS_NO_VALUES:  # it has no version counter
+        # An inference tensor has no version counter, and running statistics do not move theirs.
+        if (tensor.is_inference() and name not in _READS_NO_VALUES) or name.endswith("_norm"):
             link.verify()
         for result in results:
             if type(result) is Tensor and has_own_memory(result) and share_storage(result, tensor):
