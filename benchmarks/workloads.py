@@ -19,6 +19,7 @@ def operation(source, side=4):
         names = {
             "torch": torch,
             "x": x,
+            "alone": torch.zeros_like(x),
             "transposed": x.t(),
             "index": torch.randint(side, (side, side), device=device),
             "many": [torch.randn(4, 4, device=device) for _ in range(1000)],
@@ -169,7 +170,8 @@ WORKLOADS = [
     Workload("gather, 4x4", 1.5, operation("torch.gather(x, 1, index)")),
     Workload("Tensor.gather, 4x4", 1.5, operation("x.gather(1, index)")),
     Workload("stack of two, 4x4", 1.5, operation("torch.stack([x, x])")),
-    Workload("add_, 4x4", None, operation("x.add_(index)")),
+    Workload("add_, 4x4", None, operation("alone.add_(x)")),
+    Workload("add_, 4x4 with a live view", None, operation("x.add_(alone)")),
     Workload("stack of 1,000", 1.3, operation("torch.stack(many)")),
     Workload("reshape, 1M elements", 1.01, operation("torch.reshape(transposed, (-1,))", 1000)),
     Workload("gather, 1M elements", 1.01, operation("torch.gather(x, 1, index)", 1000)),

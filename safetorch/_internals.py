@@ -128,22 +128,32 @@ def _counts_holders() -> bool:
 COUNTS_HOLDERS = _counts_holders()
 
 
-def hide_from_dynamo(code: CodeType) -> None:
-    """After a graph break, run this code as it is instead of compiling it."""
+def _frame_skipper() -> Callable[[CodeType], Any]:
     frames = _find("_C._dynamo.eval_frame")
     with contextlib.suppress(AttributeError, TypeError):
-        if hasattr(frames, "skip_code"):
-            frames.skip_code(code)
-        else:
-            actions = frames._FrameAction
-            strategy = frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
-            frames.set_code_exec_strategy(code, strategy)
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        set_strategy = frames.set_code_exec_strategy
+        return lambda code: set_strategy(code, strategy)
+    return getattr(frames, "skip_code", id)
+
+
+# After a graph break, dynamo runs such code as it is instead of compiling it.
+hide_from_dynamo = _frame_skipper()
 
 
 def forget_signature(function: object) -> None:
     """Dynamo remembers a function's parameters, and would bind them to its new code."""
     module = sys.modules.get("torch._dynamo.variables.functions")
     getattr(module, "_spec_cache", {}).pop(function, None)
+
+
+def as_method(guard: Any) -> Any:
+    """Wrap a callable in CPython's `instancemethod`, which binds faster than a Python __get__.
+
+    The type has no name in Python, so it is taken from a method of one of torch's pybind classes.
+    """
+    kind = type(vars(_find("_C.Graph", object)).get("inputs"))
+    return kind(guard) if kind.__name__ == "instancemethod" else guard
 
 
 def register_with_jit(guard: object, original: object) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 
 from safetorch._mode import settings
@@ -31,12 +32,21 @@ def patch() -> _Patched:
     Calling it again does nothing. ``with safetorch.patch():`` restores the earlier state on exit.
     """
     settings()
-    from safetorch import _install
+    import torch  # noqa: F401
 
-    with _lock:
-        already = PATCH.on
-        if not already:
-            _install.install()
+    # Making the guards would set off a full collection of all that importing torch has left.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from safetorch import _install
+
+        with _lock:
+            already = PATCH.on
+            if not already:
+                _install.install()
+    finally:
+        if collecting:
+            gc.enable()
     return _Patched(already)
 
 

@@ -39,10 +39,11 @@ class Geometry(NamedTuple):
 
 
 def live_tensors() -> list[Tensor]:
-    """Every tensor that has a Python object. This looks through the whole heap."""
+    """Every tensor that Python has seen, wrapper subclasses apart. It searches the whole heap."""
     kinds = [Tensor]
     for kind in kinds:
-        kinds += type.__subclasses__(kind)
+        subclasses = type.__subclasses__(kind)
+        kinds += [s for s in subclasses if s.__torch_dispatch__ is Tensor.__torch_dispatch__]
     return [found for found in gc.get_referrers(*kinds) if issubclass(type(found), Tensor)]
 
 

@@ -21,7 +21,7 @@ from safetorch._tensors import shape
 def second_time(call: Call) -> Finding:
     roots = graph.roots_of(call.args[0])
     nodes = list(graph.walk(roots))
-    earlier = list(history.backwards)[: None if call.args[2] else -1]  # the last is this one
+    earlier = history.backwards()[: None if call.args[2] else -1]  # the last is this one
     last = earlier[-1].sequence_number if earlier else 0
     old = [node for node in nodes if node._sequence_nr() < last]
     firsts = _freed_by(old, earlier)
@@ -65,7 +65,7 @@ def _freed_by(old: list[Node], earlier: list[Backward]) -> list[Backward]:
     unknown = []
     for backward in earlier:
         if backward.root_number >= oldest._sequence_nr():
-            loss = backward.root() if backward.root else None
+            loss = backward.root()
             if loss is None:
                 unknown.append(backward)
             elif oldest in graph.walk(graph.roots_of([loss]), oldest._sequence_nr()):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from safetorch._call import Args, Kwargs
-from safetorch._internals import next_sequence_number
 from safetorch._place import Place, user_place
 
 
@@ -18,7 +17,7 @@ class Backward(NamedTuple):
     place: Place
     sequence_number: int  # nodes made before it have lower numbers
     root_number: int
-    root: weakref.ref[Tensor] | None
+    root: weakref.ref[Tensor]
 
 
 class _Clock:
@@ -30,28 +29,32 @@ class _Clock:
 
 
 clock = _Clock()
-backwards: deque[Backward] = deque(maxlen=32)  # only those that freed their graph
+_backwards: deque[Any] = deque(maxlen=32)  # only those that freed their graph, as bare tuples
 steps: dict[int, tuple[weakref.ref[Any], Place]] = {}  # each optimizer's last step
 
 
 def begin() -> None:
     clock.ticks += 1
-    backwards.clear()
+    _backwards.clear()
     steps.clear()
 
 
-def note_backward(first_output: Any) -> None:
-    clock.backward_at = number = next_sequence_number()
+def note_backward(first_output: Any, number: int) -> None:
+    clock.backward_at = number
     node = getattr(first_output, "grad_fn", None)
     if node is not None:
-        place = user_place(sys._getframe(3))
-        backwards.append(Backward(place, number, node._sequence_nr(), weakref.ref(first_output)))
+        place = user_place(sys._getframe(4))
+        _backwards.append((place, number, node._sequence_nr(), weakref.ref(first_output)))
+
+
+def backwards() -> list[Backward]:
+    return [Backward(*entry) for entry in list(_backwards)]
 
 
 def note_step(args: Args, kwargs: Kwargs) -> None:
     clock.ticks += 1
     key = id(args[0])
     steps.pop(key, None)  # so that the newest comes last
-    steps[key] = weakref.ref(args[0]), user_place(sys._getframe(2))
+    steps[key] = weakref.ref(args[0]), user_place(sys._getframe(3))
     if len(steps) > 32:
         steps.pop(next(iter(steps)), None)

@@ -26,9 +26,10 @@ def before_backward(args: Args, kwargs: Kwargs) -> Followup | None:
     """The check on the engine's entry: outputs, gradients, retain_graph, create_graph."""
     history.clock.ticks += 1
     frees = not (args[2] or _internals.in_backward())
-    new_step = _internals.next_sequence_number() != history.clock.backward_at
+    number = _internals.next_sequence_number()
+    new_step = number != history.clock.backward_at
     if frees:
-        history.note_backward(args[0][0])
+        history.note_backward(args[0][0], number)
     if not journal.restorable:
         return None, _tick
     restoration = Restoration()
