@@ -12,6 +12,8 @@ from safetorch._call import FAILED, Args, Check, Followup, Guard, Kwargs, Row
 from safetorch._rules import storage
 from safetorch._switch import Switch
 
+__tracebackhide__ = True  # pytest then ends a traceback at the user's line
+
 
 def guard(row: Row, original: Callable[..., Any], switch: Switch) -> Callable[..., Any]:
     """A function that stands in for `original` while `switch` is on."""

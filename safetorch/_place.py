@@ -90,7 +90,10 @@ class Place(NamedTuple):
         )
 
     def with_source(self) -> str:
-        source = linecache.getline(self.file, self.line).strip()
+        try:
+            source = linecache.getline(self.file, self.line).strip()
+        except Exception:  # a module's loader is asked for it, and may fail in any way
+            source = ""
         if len(source) > _LONGEST_SOURCE:
             source = source[:_LONGEST_SOURCE] + "..."
         return f"{self}: {printable(source)}" if source else str(self)

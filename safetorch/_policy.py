@@ -21,12 +21,16 @@ from safetorch._tensors import tensors_in
 
 Outcome = Callable[[], Any] | None  # what the guard runs instead; None leaves it to torch
 
+__tracebackhide__ = True  # pytest then ends a traceback at the user's line
 guards_by_code: dict[int, Guard] = {}
 
 
 def before_call(guard: Guard, args: Args, kwargs: Kwargs, rule: Rule) -> Outcome:
-    call = Call(guard, args, kwargs, sys._getframe(1).f_back or sys._getframe(1), None)
-    found = _diagnose(call, [rule])
+    try:
+        call = Call(guard, args, kwargs, sys._getframe(1).f_back or sys._getframe(1), None)
+        found = _diagnose(call, [rule])
+    except Exception:
+        return None  # arguments that a rule cannot read are torch's to judge
     if found is None:
         return None
     _, finding, place, handled = found
@@ -40,10 +44,17 @@ def before_call(guard: Guard, args: Args, kwargs: Kwargs, rule: Rule) -> Outcome
 def after_failure(guard: Guard, args: Args, kwargs: Kwargs, error: Exception) -> Outcome:
     if error.__traceback__ is not None:  # the traceback should read as it does on plain torch
         error.__traceback__ = error.__traceback__.tb_next
-    if not guard.switch.on or isinstance(error, SafeTorchError) or _explanations(error):
+    if not guard.switch.on or isinstance(error, SafeTorchError):
         return None
-    call = Call(guard, args, kwargs, sys._getframe(1).f_back or sys._getframe(1), error)
-    found = _diagnose(call, _interested(guard.row.rules, call.message))
+    try:
+        call = Call(guard, args, kwargs, sys._getframe(1).f_back or sys._getframe(1), error)
+        return None if _explanations(error) else _answer(call, error)
+    except Exception:
+        return None  # a diagnosis that fails must leave the user with torch's own error
+
+
+def _answer(call: Call, error: Exception) -> Outcome:
+    found = _diagnose(call, _interested(call.row.rules, call.message))
     if found is None:
         return None
     rule, finding, place, handled = found
@@ -65,22 +76,19 @@ def _interested(rules: tuple[Rule, ...], message: str) -> list[Rule]:
 
 def _diagnose(call: Call, rules: Iterable[Rule]) -> tuple[Rule, Finding, Place, bool] | None:
     """The first finding, its place, and whether the caller's own `try` handles the error."""
-    try:
-        with _internals.unobserved():
-            tensors = tensors_in((call.args, call.kwargs))
-            if not rules or _internals.is_tracing() or any(map(_internals.is_stand_in, tensors)):
+    with _internals.unobserved():
+        tensors = tensors_in((call.args, call.kwargs))
+        if not rules or _internals.is_tracing() or any(map(_internals.is_stand_in, tensors)):
+            return None
+        for rule in rules:
+            finding = rule.diagnose(call)
+            if finding is None:
+                continue
+            if mode_for(rule.name) == "off" or (call.kind and _outer_guard_has(rule, call)):
                 return None
-            for rule in rules:
-                finding = rule.diagnose(call)
-                if finding is None:
-                    continue
-                if mode_for(rule.name) == "off" or (call.kind and _outer_guard_has(rule, call)):
-                    return None
-                kind = call.kind or finding.kind
-                handled = kind is not None and is_handled(call.caller, kind)
-                return rule, finding, finding.place or user_place(call.caller), handled
-    except Exception:
-        pass  # a diagnosis that fails must leave the user with torch's own error
+            kind = call.kind or finding.kind
+            handled = kind is not None and is_handled(call.caller, kind)
+            return rule, finding, finding.place or user_place(call.caller), handled
     return None
 
 

@@ -32,7 +32,8 @@ Rules = tuple[Rule, ...]
 
 def with_common_rules(rules: Rules) -> Rules:
     """Storage comes first, because every other rule may read the tensors' values."""
-    return (storage.outrun, attached.inference_tensor, *rules, layout.not_contiguous, storage.race)
+    first = (storage.outrun, indices.ruined_context, attached.inference_tensor, shapes.not_a_tensor)
+    return (*first, *rules, layout.not_contiguous, storage.race)
 
 
 def _torch(names: str, rules: Rules, parameters: str, **options: Any) -> list[Row]:

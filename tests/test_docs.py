@@ -36,7 +36,7 @@ def test_rule_example(patched, rule, action, source):
     if action == "repaired":
         exec(source, names)
     else:
-        with pytest.raises((RuntimeError, IndexError, AssertionError)):
+        with pytest.raises((RuntimeError, IndexError, AssertionError, TypeError)):
             exec(source, names)
     assert found() == {(rule, action)}
 

@@ -435,3 +435,10 @@ def test_buffer_refilled_without_a_version_is_not_restored(refill):
         loss.backward()
 
     assert_explained(program, "overwritten", "not repaired")
+
+
+@needs_restore
+def test_in_place_layer_is_told_from_its_neighbours(patched):
+    net = nn.Sequential(nn.Linear(2, 2), nn.ReLU(True), nn.Dropout(inplace=True))
+    with pytest.warns(safetorch.RepairWarning, match="the write is dropout_"):
+        net(torch.ones(2, 2)).sum().backward()

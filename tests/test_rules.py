@@ -52,6 +52,10 @@ ones = torch.ones
             "mask-dtype",
             "added",
         ),
+        (lambda: F.cross_entropy(ones(2).long(), ones(2).long()), "target-dtype", "argmax"),
+        (lambda: nn.BatchNorm1d(3)(ones(1, 3)), "shape", "drop_last"),
+        (lambda: nn.Conv1d(1, 1, 1)(np.ones((1, 1))), "not-a-tensor", "ndarray"),
+        (lambda: nn.GRU(1, 1)(np.ones((1, 1))), "not-a-tensor", "ndarray"),
         (lambda: torch.stack({ones(1), ones(1)}), "stack-items", "set"),
         (lambda: torch.stack([ones(1)] * 5 + [ones(2)]), "shape", "item 5"),
         (lambda: ones(3, requires_grad=True)[0].zero_(), "illegal-write", "view of a leaf"),
@@ -191,6 +195,14 @@ def test_rnn_is_retried_on_a_contiguous_state():
             return nn.GRU(2, 4, 2)(torch.randn(5, 3, 2), state.contiguous() if fixed else state)
 
     assert_repaired(program, "layout")
+
+
+def test_device_side_assert_points_to_the_index_check():
+    def program():
+        with Complains("linear", "CUDA error: device-side assert triggered", lambda _: True):
+            nn.Linear(1, 1)(ones(1))
+
+    assert_explained(program, "index-range", "index_range='strict'")
 
 
 @pytest.mark.parametrize("failures, action", [(1, "repaired"), (5, None)])

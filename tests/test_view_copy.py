@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import assert_repaired, bits, found
+from support import assert_repaired, bits, found, needs_restore
 
 import safetorch
 from safetorch import _internals
@@ -85,3 +85,10 @@ def test_shrunken_source_is_not_copied():
     with pytest.raises(RuntimeError, match="has been shrunk"):
         source.view(-1)
     assert found() == {("storage", "explained")}
+
+
+@needs_restore
+def test_saved_copy_does_not_mistake_a_restoration_for_a_write():
+    source = torch.ones(2, 3, requires_grad=True).exp().add_(1).t()
+    source.view(-1).square().sum().backward()
+    assert found() == {("overwritten", "repaired"), ("view-copy", "repaired")}

@@ -38,14 +38,17 @@ class PatchWriter:
             if any(key_of(place.code) in elsewhere for _, place in site.findings.values()):
                 site.uncertain.update(site.findings)
             by_file[file][position] = site
-        patch, fixed, advice = b"", 0, []
+        patch, advice = b"", []
+        mended: set[tuple[str, int, str]] = set()
+        left = mended.copy()
         for file, sites in sorted(by_file.items()):
             findings = [(at, rule) for at, site in sites.items() for rule in site.findings]
             hunks, done = self._patch_file(file, sites, findings) if findings else (b"", [])
-            patch, fixed = patch + hunks, fixed + len(done)
+            patch += hunks
             for at, rule in findings:
+                finding, place = sites[at].findings[rule]
+                (mended if (at, rule) in done else left).add((file, place.line, rule))
                 if (at, rule) not in done:
-                    finding, place = sites[at].findings[rule]
                     advice.append(f"  {place}: [{rule}] {finding.fix}")
         try:
             with open(self._path, "wb") as output:
@@ -54,8 +57,10 @@ class PatchWriter:
             print(f"safetorch: could not write the patch: {error}", file=sys.stderr)
             return
         name = printable(self._shown)
-        lines = [f"safetorch: {name} mends {fixed} of them; apply it with: git apply {name}"]
-        if not fixed:
+        lines = [
+            f"safetorch: {name} mends {len(mended - left)} of them; apply it with: git apply {name}"
+        ]
+        if not patch:
             lines = [f"safetorch: there is no edit to propose, so {name} is empty"]
         if advice:
             lines += ["No edit is certain for these, so mend them by hand:", *dict.fromkeys(advice)]

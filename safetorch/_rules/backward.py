@@ -46,9 +46,10 @@ def second_time(call: Call) -> Finding:
         if names := list(dict.fromkeys(_carriers(call, set(old))))[:4]:
             notes.append(f"the old graph is still held by {', '.join(names)}")
         fix = (
-            "a state carried from the last batch needs .detach() or a reset; a generator's fake"
-            " needs .detach() in the critic's loss; a value derived from parameters must be"
-            " computed anew each step; losses that share a trunk should be added for one backward"
+            "a state carried from the last batch needs .detach() or a reset; in a GAN, give the"
+            " critic's loss fake.detach() and run the critic again for the generator's; a value"
+            " derived from parameters must be computed anew each step; losses that share a trunk"
+            " should be added for one backward"
         )
     return Finding("this backward reaches a graph that an earlier backward has freed", fix, notes)
 

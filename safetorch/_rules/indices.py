@@ -79,12 +79,14 @@ def _finding(call: Call, index: Tensor, low: int, count: int, why: str) -> Findi
             f"negative indices do not wrap here; if {value} marks padding to ignore, use"
             " index.clamp(min=0) and mask those results out"
         )
-    elif value == count:
+    elif is_loss and count == 1:
+        fix = "give the model one output per class, or keep one and use BCEWithLogitsLoss"
+    elif value == count and not (index == 0).any():
         fix = (
             f"indices count from 0: subtract 1 if yours count from 1, or make room for {count + 1}"
         )
     else:
-        fix = "renumber the values to count from 0 without gaps, or make room for the largest"
+        fix = f"make room for {int(index.max()) + 1} values, or renumber them from 0 without gaps"
     valid = f"valid ones run from {low} to {count - 1}" if count < 2**62 else "none may be negative"
     return Finding(
         f"{call.title_in_model()} was given {'class' if is_loss else 'index'}"
@@ -115,6 +117,15 @@ def assigned_out_of_range(call: Call) -> Finding | None:
         if is_integer(index) and (index == value).any():
             return _finding(call, index, -count, count, why)
     return None
+
+
+@rule("index-range", r"device-side assert")
+def ruined_context(call: Call) -> Finding:
+    return Finding(
+        "an earlier kernel failed, most often on an index or class number out of range",
+        "restart with --strict or set_mode(index_range='strict'), to get the value and line",
+        ["the device reports this late, so this line may be innocent"],
+    )
 
 
 def check_before_launch(args: Args, kwargs: Kwargs) -> Followup | None:

@@ -13,6 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from safetorch import _internals
 from safetorch._call import Args, Check, Followup, Kwargs
 from safetorch._internals import COUNTS_HOLDERS, next_sequence_number, storage_holders
 from safetorch._mode import mode_for
-from safetorch._place import Place, user_place
+from safetorch._place import user_place
 from safetorch._rules import hidden
 from safetorch._rules.history import clock
 from safetorch._tensors import PLAIN, Geometry, bytes_needed, root_of, share_storage
@@ -57,8 +58,9 @@ class Write:
     lost = ""  # why it cannot be undone
     cost = 0
 
-    def __init__(self, target: Tensor, place: Place) -> None:
-        self.place, self.before, self.shape = place, target._version, target.shape
+    def __init__(self, name: str, target: Tensor, caller: FrameType) -> None:
+        self.name, self.in_layer = name, caller.f_globals is vars(torch.nn.functional)
+        self.place, self.before, self.shape = user_place(caller), target._version, target.shape
         self.sequence_number, self.step = next_sequence_number(), _tally.steps
         self.grad_enabled = is_grad_enabled()
 
@@ -174,7 +176,7 @@ def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Callable[[
         return None
     if name == "__setitem__" and _assigns_itself(target, args[1], args[2]):
         name = "nothing"
-    write = Write(target, user_place(sys._getframe(2)))
+    write = Write(name, target, sys._getframe(3))
     root = root_of(target)
     write.lost = _reason_not_to_keep(name, target, root)
     if not write.lost:

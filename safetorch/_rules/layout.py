@@ -39,6 +39,9 @@ def not_contiguous(call: Call) -> Finding | None:
 def reversed_array(call: Call) -> Finding:
     what = f"{call.title} was given a NumPy array that runs backwards, as after np.flip or [::-1]"
     fix = "pass array.copy(), or flip the tensor afterwards with torch.flip"
+    if any("collate" in frame.f_code.co_name for frame in call.torch_frames()):
+        what = what.replace(call.title, "the DataLoader")
+        fix = "return array.copy() from the dataset's __getitem__"
     if call.row.name == "from_numpy":
         return Finding(what, fix, ["not copied: from_numpy promises to share the array's memory"])
     change = Change(

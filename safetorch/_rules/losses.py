@@ -18,6 +18,13 @@ from safetorch._tensors import dtype_name, first_where, shape
 @rule("target-dtype", DTYPE_ERRORS)
 def class_target(call: Call) -> Finding | None:
     logits, target = call.get("input"), call.get("target")
+    if is_integer(logits):
+        what = (
+            f"{call.title} needs float scores as `input`, but was given {dtype_name(logits.dtype)}"
+        )
+        return Finding(
+            what, "pass the model's raw output first, without argmax, and then the target"
+        )
     if call.row.name == "cross_entropy" and target.shape == logits.shape:
         return _integer_probabilities(call, logits, target) if is_integer(target) else None
     if target.dtype == torch.int64:

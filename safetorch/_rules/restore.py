@@ -28,6 +28,8 @@ SECOND_ORDER = "not repaired: with create_graph=True, the second derivatives wou
 
 def finding_for(item: Outdated | None, write: Write, repair: Repair | None = None) -> Finding:
     notes = [f"{item.saver} had saved it, with shape {shape(item.tensor)}"] if item else []
+    if write.in_layer:
+        notes.append(f"the write is {write.name}, inside a layer or function with inplace=True")
     return Finding(
         "this line overwrote a tensor that autograd had saved for the backward pass",
         "write it out of place (y = y + x, inplace=False), or put y = y.clone() before the write",
@@ -48,7 +50,7 @@ class Restoration:
 
     def prepare(self, outputs: Any) -> None:
         # A tensor that cannot be given its values still makes torch fail, as it would have.
-        with suppress(Exception), _internals.undispatched():
+        with suppress(Exception), _internals.unobserved(), _internals.undispatched():
             for item, timeline, at in restorable_in(graph.roots_of(outputs)):
                 self._used.setdefault(timeline.journal, []).append(weakref.ref(item.tensor))
                 finding = finding_for(item, timeline.writes[at], REPAIR)
@@ -119,11 +121,9 @@ class Restoration:
 
     def finished_with(self) -> list[Journal]:
         """After the graph is freed: the journals used, unless a second graph holds their tensor."""
-        return [
-            used
-            for used, references in self._used.items()
-            if not any(_is_held(reference()) for reference in references)
-        ]
+        with _internals.unobserved():
+            held = {j for j, tensors in self._used.items() if any(_is_held(t()) for t in tensors)}
+        return [used for used in self._used if used not in held]
 
 
 def _is_held(tensor: Any) -> bool:

@@ -9,17 +9,29 @@ from torch import Tensor, nn
 
 from safetorch._call import Call
 from safetorch._finding import Finding, rule
-from safetorch._place import printable
 from safetorch._tensors import shape
 
 SHAPE_ERRORS = (
-    r"(?is)^(?!.*(storage|contiguous|view size|set_sizes|not implemented|dtype|device))"
+    r"(?is)^(?!.*(storage|contiguous|view size|set_sizes|not implemented|memory|dtype|device))"
     r".*(shape|size|dim|\d-?D\b|channel|elements|expected hidden|hx|multi-target|number of)"
 )
 
 
 def _given(call: Call) -> str:
     return ", ".join([f"`{name}` {shape(tensor)}" for name, tensor in call.tensors()][:6])
+
+
+@rule("not-a-tensor", r"must be Tensor|invalid combination|has no attribute|not callable")
+def not_a_tensor(call: Call) -> Finding | None:
+    for name in ("input", "target", "index", "query", "src"):
+        kind = type(call.get(name)).__name__
+        if kind in ("ndarray", "list", "tuple"):
+            fix = "convert it with torch.as_tensor(...), and .float() if it is data"
+            if kind == "tuple":
+                fix = "unpack it: an RNN or attention layer returns a pair, as in out, _ = rnn(x)"
+            what = f"{call.title_in_model()} needs a tensor as `{name}`, but its type is {kind}"
+            return Finding(what, fix)
+    return None
 
 
 @rule("shape", r"is invalid for input of size|cannot reshape tensor of 0")
@@ -50,6 +62,8 @@ def mismatch(call: Call) -> Finding | None:
             "pass input (batch, classes, ...) and target (batch, ...): squeeze a target column,"
             " or move the classes to dimension 1"
         )
+        if call.get("input").shape[:1] != call.get("target").shape[:1]:
+            fix = "the batch sizes differ: check the view or reshape that made the input"
     elif "target" in call.parameters:
         fix = "give input and target one shape, as with target.unsqueeze(1)"
     return Finding(f"{call.title_in_model()} cannot work with the shapes {given}", fix)
@@ -76,11 +90,10 @@ def _expected(call: Call, data: Tensor) -> tuple[str, str] | None:
         last = tuple(call.get("normalized_shape"))
         return f"last dimensions {last}", "move the features last, or change normalized_shape"
     channels = getattr(layer, "num_features", None) or getattr(layer, "num_channels", None)
+    if "more than 1" in call.message:
+        return "more than one value per channel in training", "use drop_last=True, or model.eval()"
     if channels:
-        fix = (
-            "put the channels in dimension 1 and use the 1d, 2d or 3d layer that fits; training"
-            " needs more than one value per channel (drop_last=True)"
-        )
+        fix = "put the channels in dimension 1, and use the 1d, 2d or 3d layer that fits"
         return f"(batch, {channels}, ...), with {channels} channels", fix
     attention = (
         [m for m in layer.modules() if isinstance(m, nn.MultiheadAttention)] if layer else []
@@ -111,11 +124,7 @@ def recurrent(call: Call) -> Finding | None:
     layer, data, state = call.get("self"), call.tensor("input"), call.get("hx")
     title = call.title_in_model()
     if data is None:
-        kind = printable(type(call.get("input")).__name__)
-        fix = "convert it with torch.as_tensor(x, dtype=torch.float32)"
-        if kind == "tuple":
-            fix = "an RNN returns (output, state): unpack it, as in out, _ = rnn(x)"
-        return Finding(f"{title} expects a tensor as input, and got a {kind}", fix)
+        return None
     is_cell = isinstance(layer, nn.RNNCellBase)
     packed = data is not call.get("input")
     ranks = (1, 2) if is_cell else (2, 3)
@@ -154,7 +163,7 @@ def _state_fix(layer: Any, data: Tensor, got: tuple[int, ...], wanted: tuple[int
     if len(got) != len(wanted) or got[-1] != wanted[-1]:
         return f"make the state with torch.zeros{wanted}, or pass None"
     if len(wanted) == 3 and got == (wanted[1], wanted[0], wanted[2]):
-        return "batch_first does not apply to the state: pass state.transpose(0, 1).contiguous()"
+        return f"batch_first does not apply to the state: create it with shape {wanted}"
     if isinstance(layer, nn.RNNBase) and got[0] != wanted[0]:
         directions = "2 directions" if layer.bidirectional else "1 direction"
         return f"give the state {wanted[0]} rows: {layer.num_layers} layers times {directions}"
