@@ -22,9 +22,11 @@ import safetorch
 REVIEWED = {
     # The mask holds only zeros and ones.
     "masked_scatter": [("only supports boolean masks", "mask-dtype")],
-    # A float64 source goes into a float32 tensor.
-    "scatter": [("self.dtype to be equal to src.dtype", "value-dtype")],
-    "scatter_add": [("self.dtype to be equal to src.dtype", "value-dtype")],
+    # An int32 index, which only old torch refuses; a float64 source for a float32 tensor.
+    **dict.fromkeys(
+        ("gather", "scatter", "scatter_add"),
+        [("dtype int64 for index", "index-dtype"), ("equal to src.dtype", "value-dtype")],
+    ),
     # The integers are small.
     "mean": [("could not infer output dtype", "mean-dtype")],
     # float16 class weights meet float32 input.

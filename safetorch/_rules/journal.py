@@ -203,22 +203,22 @@ def is_parameter(root: Tensor) -> bool:
     return root.is_leaf and (root.requires_grad or isinstance(root, torch.nn.Parameter))
 
 
-def _reason_not_to_keep(name: str, target: Tensor, root: Any) -> str:
+def _reason_not_to_keep(name: str, target: Any, root: Any) -> str:
     if is_parameter(root):
         return PARAMETER
-    if not (COUNTS_HOLDERS and _internals.SEES_SAVED_TENSORS) or name in REPLACING:
-        return UNSUPPORTED
-    if target.is_conj() or target.is_neg() or _internals.in_forward_ad():
-        return UNSUPPORTED
     if not root.requires_grad:
         # Worth a copy only if a graph has been built lately and may hold this very tensor.
         views = 0 if root is target else 1
-        held = root._use_count() > 1 + views or target._use_count() > 1  # type: ignore[attr-defined]
+        held = not COUNTS_HOLDERS or root._use_count() > 1 + views or target._use_count() > 1
         if not (held and is_grad_enabled() and next_sequence_number() != clock.backward_at):
             return UNTRACKED
         storage = target.untyped_storage()
         if not (storage.resizable() or storage.is_shared()):
             return SHARED
+    if not (COUNTS_HOLDERS and _internals.SEES_SAVED_TENSORS) or name in REPLACING:
+        return UNSUPPORTED
+    if target.is_conj() or target.is_neg() or _internals.in_forward_ad():
+        return UNSUPPORTED
     if _internals.is_capturing(target) or bytes_needed(target) > target.untyped_storage().nbytes():
         return UNSUPPORTED
     return ""
