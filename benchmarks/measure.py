@@ -3,6 +3,7 @@
 import compileall
 import contextlib
 import gc
+import itertools
 import random
 import statistics
 import subprocess
@@ -67,13 +68,13 @@ def peak_bytes(step, device):
         return torch.cuda.max_memory_allocated() - before
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-        step()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
+        step()  # the profiler knows the size of a freed block only if it saw it allocated
+        with torch.profiler.record_function("measured step"):
+            step()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    start = next(at for at, event in enumerate(events) if event.name() == "measured step")
+    changes = (event.nbytes() for event in events[start:] if event.name() == "[memory]")
+    return max(itertools.accumulate(changes))
 
 
 def summary(ratios):

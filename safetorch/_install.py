@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from safetorch import _internals
 from safetorch._call import Row
 from safetorch._guard import guard
 from safetorch._rules import history, journal, storage
@@ -80,8 +79,7 @@ def _install_row(row: Row) -> None:
         return
     if key not in _made:
         _made[key] = stand_in(original, row.path, wrap, method=method)
-    installed[row.path] = _made[key]
-    ours = _internals.as_method(_made[key]) if method else _made[key]
+    installed[row.path] = ours = _made[key]
     aliases = [] if method else [n for n in _NAMESPACES if n is not owner]
     for holder in (owner, *(n for n in aliases if _holds(n, name, original))):
         _undo.append(partial(_restore, holder, name, vars(holder).get(name, _ABSENT), ours))

@@ -147,17 +147,6 @@ def forget_signature(function: object) -> None:
     getattr(module, "_spec_cache", {}).pop(function, None)
 
 
-def as_method(guard: Any) -> Any:
-    """Wrap a callable in CPython's `instancemethod`, which binds faster than a Python __get__.
-
-    The type has no name in Python, so it is taken from a method of one of torch's pybind classes.
-    Old dynamo cannot trace it, and asking would import dynamo, so this alone goes by the version.
-    """
-    kind = type(vars(_find("_C.Graph", object)).get("inputs"))
-    is_safe = kind.__name__ == "instancemethod" and torch.__version__ >= "2.13"
-    return kind(guard) if is_safe else guard
-
-
 def register_with_jit(guard: object, original: object) -> None:
     """Tell TorchScript, which knows operators by id(), that the guard is the same operator."""
     with contextlib.suppress(AttributeError):

@@ -110,6 +110,36 @@ def test_compiled_graph_holds_torchs_own_functions(way):
     assert any(node.target is original for node in graphs[0].graph.nodes)
 
 
+class Tagged(torch.Tensor):
+    def view(self, *shape):
+        return super().view(*shape) * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.Tensor.add_(x * 1, 1),
+        lambda x: [method(-1) for method in (x.view, x.reshape)],
+        lambda x: getattr(torch.Tensor, "mean")(x) + hasattr(x, "gather"),  # noqa: B009
+        lambda x: (x * 1).__iadd__(1),
+        pytest.param(
+            lambda x: x.as_subclass(Tagged).view(-1) + 0,
+            marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="old dynamo cannot"),
+        ),
+    ],
+)
+def test_method_forms_compile_to_the_same_graphs(function):
+    def graphs():
+        torch.compiler.reset()
+        seen = []
+        backend = lambda graph, _: seen.append(len(graph.graph.nodes)) or graph  # noqa: E731
+        return bits(torch.compile(function, backend=backend)(torch.ones(2, 2))), seen
+
+    expected = graphs()
+    safetorch.patch()
+    assert graphs() == expected
+
+
 def test_dynamo_that_first_runs_under_patch_learns_torchs_own_functions():
     script = """
 import safetorch, torch
