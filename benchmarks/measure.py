@@ -95,8 +95,9 @@ def measure(workload, device, rounds):
             del ways[name]  # torch's own tools do not run every model
     once = seconds(ways["plain"][1], 3, device)
     count = max(1, round(SAMPLE_SECONDS / once))
-    if once > 0.3:
-        rounds = max(2, rounds // 8)
+    warm_up = max(count, 3 if once < 0.1 else 1)  # patching empties Python's and the CPU's caches
+    if once > 0.1:
+        rounds = max(2, rounds // 4)
     ratios = {name: [] for name in ways}
     plain_times, order = [], random.Random(0)
     for number in range(rounds):
@@ -107,7 +108,7 @@ def measure(workload, device, rounds):
             context, step = ways[name]
             with context():
                 gc.collect(1)
-                seconds(step, max(1, count // 2), device)  # patching empties Python's caches
+                seconds(step, warm_up, device)
                 times[name] = seconds(step, count, device)
         plain_times.append(times["plain"])
         for name, taken in times.items():
