@@ -1,9 +1,10 @@
 """torch's own samples, with and without patch(): python tests/conformance.py
 
-test_conformance.py runs the guarded operations; this command runs them all.
+With --guarded, as in test_conformance.py, it runs only the operations that have guards.
 """
 
 import random
+import re
 import sys
 import warnings
 from collections import Counter
@@ -11,12 +12,13 @@ from operator import attrgetter
 
 import numpy as np
 import torch
-from support import bits
+from support import bits, freeze_heap
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 
 import safetorch
+from safetorch._table import ROWS
 
 # Error samples that succeed in repair mode, each with its rule. Every one has been read.
 REVIEWED = {
@@ -183,16 +185,25 @@ def check(info):
     return counts, problems
 
 
+def guarded_only():
+    names = {row.name.rpartition(".")[2].rstrip("_") for row in ROWS}
+    layers = "[Ll]inear|Embedding|Norm|Loss|Conv|RNN|LSTM|GRU|Transformer|Multihead"
+    operators = [op for op in op_db if op.name.rpartition(".")[2] in names]
+    return operators, [module for module in module_db if re.search(layers, module.name)]
+
+
 def main():
     torch.set_num_threads(1)
+    freeze_heap()
+    operators, modules = guarded_only() if "--guarded" in sys.argv else (op_db, module_db)
     total, failures = Counter(), 0
-    for info in (*op_db, *module_db):
+    for info in (*operators, *modules):
         counts, problems = check(info)
         total += counts
         failures += len(problems)
         for problem in problems:
             print(f"{info.name}: {problem}", flush=True)
-    print(f"torch {torch.__version__}: {len(op_db)} operators, {len(module_db)} modules")
+    print(f"torch {torch.__version__}: {len(operators)} operators, {len(modules)} modules")
     print(", ".join(f"{count} {what}" for what, count in total.items()), f"- {failures} failures")
     return bool(failures)
 

@@ -1,9 +1,14 @@
+import gc
+import importlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import freeze_heap
 
 import safetorch
 
+importlib.import_module("torch._dynamo")  # every optimizer does, so do it before the freeze
 collect_ignore = ["cases"]
 torch.set_num_threads(1)
 settings.register_profile(
@@ -19,6 +24,12 @@ def clean_slate():
     safetorch.report(clear=True)
     yield
     safetorch.unpatch()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    gc.collect()
+    freeze_heap()
 
 
 @pytest.fixture

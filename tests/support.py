@@ -1,7 +1,9 @@
+import gc
 import os
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import pytest
@@ -9,10 +11,18 @@ import torch
 
 import safetorch
 from safetorch import _internals
+from safetorch._rules import storage
 
 ROOT = Path(__file__).parent.parent
 RESTORES = _internals.SEES_SAVED_TENSORS and _internals.COUNTS_HOLDERS
 needs_restore = pytest.mark.skipif(not RESTORES, reason="this torch cannot restore saved tensors")
+
+
+def freeze_heap():
+    """patch() searches the heap, and the tests patch thousands of times. Put what is there so far
+    out of its way, and tell it that no shrunken tensor hides among that."""
+    gc.freeze()
+    storage.gc = types.SimpleNamespace(get_freeze_count=int)
 
 
 def bits(value):
