@@ -46,6 +46,11 @@ class Row(NamedTuple):
     def name(self) -> str:
         return self.path.partition(":")[2].removesuffix(".forward")
 
+    @property
+    def takes_self(self) -> bool:
+        """Is the first argument a layer, an optimizer or a storage, and so no tensor?"""
+        return "." in self.path.partition(":")[2] and ":Tensor." not in self.path
+
 
 class Guard(NamedTuple):
     row: Row

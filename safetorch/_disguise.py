@@ -18,6 +18,7 @@ from safetorch import _internals
 from safetorch._finding import Rule
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]  # from an original to its guard
+Binder = Callable[[Any, Callable[..., Any]], Callable[..., Any]]  # from both to a __get__
 
 
 class StandIn:
@@ -63,7 +64,13 @@ def unwrapped(value: Any) -> Any:
     return value.__wrapped__ if issubclass(type(value), StandIn) else value
 
 
-def stand_in(original: Any, path: str, wrap: Wrap, *, method: bool = False) -> StandIn:
+def _binder(original: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, owner, kind=None: self if owner is None else MethodType(run, owner)
+
+
+def stand_in(
+    original: Any, path: str, wrap: Wrap, *, method: bool = False, binder: Binder | None = None
+) -> StandIn:
     run = wrap(original)
     for name in ("__name__", "__qualname__", "__doc__"):  # bound methods show these
         setattr(run, name, getattr(original, name, path))
@@ -75,9 +82,7 @@ def stand_in(original: Any, path: str, wrap: Wrap, *, method: bool = False) -> S
     }
     # `combine = torch.stack` in a class body must not become a method, as the builtin does not.
     if method or isinstance(original, FunctionType):
-        members["__get__"] = lambda self, owner, kind=None: (
-            self if owner is None else MethodType(run, owner)
-        )
+        members["__get__"] = (binder or _binder)(original, run)
         _internals.hide_from_dynamo(members["__get__"].__code__)
     guard: Any = type(getattr(original, "__name__", "guard"), (StandIn,), members)()
     guard.__doc__ = original.__doc__  # help() ignores one that is the class's

@@ -13,11 +13,13 @@ from safetorch._rules import storage
 from safetorch._switch import Switch
 
 __tracebackhide__ = True  # pytest then ends a traceback at the user's line
+_MODES_ONLY = (None,)  # with nothing to look at, has_torch_function overlooks active modes
 
 
 def guard(row: Row, original: Callable[..., Any], switch: Switch) -> Callable[..., Any]:
     """A function that stands in for `original` while `switch` is on."""
-    check, reads = row.check, row.reads
+    check, reads, takes_self = row.check, row.reads, row.takes_self
+    outruns = storage.layer_outruns if takes_self else storage.any_outruns
 
     # Two bodies, because most rows have nothing to check and every bytecode here is paid for
     # by each healthy call. Repairs run outside `except`, so they have no __context__.
@@ -33,10 +35,11 @@ def guard(row: Row, original: Callable[..., Any], switch: Switch) -> Callable[..
     def checked(*args: Any, **kwargs: Any) -> Any:
         followup = None
         try:
-            if reads and switch.storage_at_risk and storage.any_outruns(args, kwargs):
+            if reads and switch.storage_at_risk and outruns(args, kwargs):
                 followup = storage.SUSPECT
             elif check and switch.on:
-                observed = has_torch_function(args)
+                # Asking a layer for __torch_function__ raises and clears an error, which is slow.
+                observed = has_torch_function((args[1:] if takes_self else args) or _MODES_ONLY)
                 followup = _unobserved(check, args, kwargs) if observed else check(args, kwargs)
         except Exception:
             pass  # arguments that a check cannot read are torch's to judge

@@ -78,7 +78,8 @@ def _install_row(row: Row) -> None:
         _undo.append(_made[key].remove)
         return
     if key not in _made:
-        _made[key] = stand_in(original, row.path, wrap, method=method)
+        binder = history.outside_steps if method and row.writes else None
+        _made[key] = stand_in(original, row.path, wrap, method=method, binder=binder)
     installed[row.path] = ours = _made[key]
     aliases = [] if method else [n for n in _NAMESPACES if n is not owner]
     for holder in (owner, *(n for n in aliases if _holds(n, name, original))):

@@ -5,12 +5,17 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.overrides import has_torch_function_unary
 
 from safetorch._call import Args, Kwargs
 from safetorch._place import Place, user_place
+
+OPTIMIZERS = "torch.optim"
 
 
 class Backward(NamedTuple):
@@ -58,3 +63,24 @@ def note_step(args: Args, kwargs: Kwargs) -> None:
     steps[key] = weakref.ref(args[0]), user_place(sys._getframe(3))
     if len(steps) > 32:
         steps.pop(next(iter(steps)), None)
+
+
+def outside_steps(original: Any, guard: Callable[..., Any]) -> Callable[..., Any]:
+    """The __get__ of an in-place method, which hands torch's optimizers the unguarded one.
+
+    Their writes are most of a program's, and `note_step` covers them all. Only a write to an
+    expanded parameter fails in a way that a rule explains.
+    """
+
+    def bind(self: Any, tensor: Any, kind: Any = None) -> Any:
+        if tensor is None:
+            return self
+        if not is_grad_enabled() and sys._getframe(1).f_globals.get("__package__") == OPTIMIZERS:
+            try:
+                if not has_torch_function_unary(tensor) and tensor.is_contiguous():
+                    return original.__get__(tensor)
+            except RuntimeError:
+                pass  # some sparse layouts cannot tell
+        return MethodType(guard, tensor)
+
+    return bind

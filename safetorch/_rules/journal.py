@@ -25,7 +25,7 @@ from safetorch._internals import COUNTS_HOLDERS, next_sequence_number, storage_h
 from safetorch._mode import mode_for
 from safetorch._place import user_place
 from safetorch._rules import hidden
-from safetorch._rules.history import clock
+from safetorch._rules.history import OPTIMIZERS, clock
 from safetorch._tensors import PLAIN, Geometry, bytes_needed, root_of, share_storage
 
 BUDGET = 2**30  # bytes of old values, for the whole process
@@ -134,8 +134,8 @@ def watcher(name: str) -> Check:
     """The check for the in-place operation of this name."""
 
     def check(args: Args, kwargs: Kwargs) -> Followup | None:
-        # Steps are noted whole, by `history`. They are most of a program's in-place calls.
-        if not is_grad_enabled() and sys._getframe(2).f_globals.get("__package__") == "torch.optim":
+        # Steps are noted whole, by `history`.
+        if not is_grad_enabled() and sys._getframe(2).f_globals.get("__package__") == OPTIMIZERS:
             return None
         target = args[0] if args else kwargs["input"]
         if type(target) not in PLAIN:

@@ -27,7 +27,7 @@ def outruns(tensor: Tensor) -> bool:
 def any_outruns(values: Any, kwargs: Kwargs | None = None) -> bool:
     """Look through arguments. Under the swap this runs on every call, hence the shortcuts."""
     if has_torch_function(values):
-        return any(map(outruns, _all_tensors((values, kwargs))))
+        return any(map(outruns, tensors_in((values, kwargs))))
     for value in values:
         kind = type(value)
         if kind is Tensor or kind is Parameter:
@@ -45,18 +45,13 @@ def any_outruns(values: Any, kwargs: Kwargs | None = None) -> bool:
         elif isinstance(value, (tuple, list)):
             if value and type(value[0]) is not int and any_outruns(value):
                 return True
-        elif issubclass(kind, nn.Module):
-            if any_outruns(tuple(value._parameters.values())):
-                return True
         elif issubclass(kind, Tensor) and outruns(value):
             return True
     return any_outruns(tuple(kwargs.values())) if kwargs else False
 
 
-def _all_tensors(arguments: Any) -> Iterator[Tensor]:
-    yield from tensors_in(arguments)
-    if arguments[0] and issubclass(type(layer := arguments[0][0]), nn.Module):
-        yield from layer.parameters(recurse=False)
+def layer_outruns(args: Args, kwargs: Kwargs) -> bool:
+    return any_outruns((*args[1:], *args[0]._parameters.values()), kwargs)
 
 
 def look_for_shrunken() -> None:
