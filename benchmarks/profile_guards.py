@@ -1,17 +1,19 @@
-"""Where a small training step's overhead goes: python benchmarks/profile_guards.py
+"""Where the overhead goes in the work that misses its goal: python benchmarks/profile_guards.py"""
 
-Each line patches only some rows of the table. The last keeps every row and drops every check, so
-it is the price of calling through Python wrappers at all.
-"""
-
+import contextlib
 import statistics
+import time
+import warnings
+from functools import partial
+from unittest import mock
 
 import torch
-from measure import seconds
+from measure import SAMPLE_SECONDS, seconds, skip_heap_search
 from workloads import WORKLOADS
 
 import safetorch
-from safetorch import _install
+from safetorch import _install, _policy
+from safetorch._rules.restore import Restoration
 from safetorch._table import ROWS
 
 AUTOGRAD = [row for row in ROWS if row.path.startswith(("torch.autograd", "torch.optim"))]
@@ -25,24 +27,72 @@ PARTS = {
 }
 
 
-def profile(step, rounds=41):
-    count = max(1, round(0.02 / seconds(step, 5, "cpu")))
-    ratios, made = {part: [] for part in PARTS}, {part: {} for part in PARTS}
+def overhead(plain, step, context, rounds=201):
+    count = max(1, round(SAMPLE_SECONDS / seconds(plain, 5, "cpu")))
+    ratios = []
     for _ in range(rounds):
-        for part, rows in PARTS.items():
-            _install.ROWS, _install._made = rows, made[part]
-            with safetorch.patch():
-                seconds(step, count, "cpu")
-                guarded = seconds(step, count, "cpu")
-            seconds(step, count, "cpu")
-            ratios[part].append(guarded / seconds(step, count, "cpu"))
-    return {part: statistics.median(values) for part, values in ratios.items()}
+        before = [seconds(plain, count, "cpu") for _ in ("warm up", "measure")][1]
+        with context():
+            ratios.append([seconds(step, count, "cpu") for _ in ("warm up", "measure")][1] / before)
+    return statistics.median(ratios) - 1
 
+
+@contextlib.contextmanager
+def only(rows, guards):
+    with mock.patch.multiple(_install, ROWS=rows, _made=guards), safetorch.patch():
+        yield
+
+
+def by_rows(work):
+    step = work.build(torch, "cpu")
+    for part, rows in PARTS.items():
+        yield part, overhead(step, step, partial(only, rows, {}))
+
+
+def by_binding(work):
+    step, view = work.build(torch, "cpu"), torch.Tensor.view
+    bare = partial(mock.patch.object, torch.Tensor, "view", lambda *a, **k: view(*a))
+    yield "the guard", overhead(step, step, safetorch.patch)
+    yield "a bare Python function", overhead(step, step, bare)
+
+
+def share_of(step, owner, name):
+    """The part of a step's time that is spent inside one function."""
+    function, spent = getattr(owner, name), []
+
+    def timed(*args):
+        start = time.perf_counter()
+        try:
+            return function(*args)
+        finally:
+            spent.append(time.perf_counter() - start)
+
+    with safetorch.patch(), mock.patch.object(owner, name, timed):
+        whole = seconds(step, 200, "cpu") * 200
+    return sum(spent) / whole
+
+
+def by_stage(work):
+    fixed, faulty = (work.build(torch, "cpu", fixed=fixed) for fixed in (True, False))
+    total = overhead(fixed, faulty, safetorch.patch)
+    yield "repaired", total
+    yield "guards on the fixed step", overhead(fixed, fixed, safetorch.patch)
+    finder = (Restoration, "prepare") if "in-place" in work.name else (_policy, "_answer")
+    yield "finding the fault", share_of(faulty, *finder) * (1 + total)
+
+
+PROFILES = {
+    ("view",): by_binding,
+    ("MLP", "GRUCell, 50"): by_rows,
+    ("repaired: dtype", "repaired: view", "repaired: in-place"): by_stage,
+}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for work in WORKLOADS:
-        if work.name.startswith(("MLP", "GRUCell, 50")):
+    warnings.simplefilter("ignore")
+    skip_heap_search()
+    for names, profile in PROFILES.items():
+        for work in (work for work in WORKLOADS if work.name.startswith(names)):
             print(work.name)
-            for part, ratio in profile(work.build(torch, "cpu")).items():
-                print(f"  {part:30}{ratio - 1:+.1%}", flush=True)
+            for part, share in profile(work):
+                print(f"  {part:30}{share:+.1%}", flush=True)

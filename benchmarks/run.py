@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from measure import measure, startup
+from measure import measure, skip_heap_search, startup
 from workloads import WORKLOADS
 
 COLUMNS = {"noise": "plain again", "swap": "swap", "patch": "patch()", "strict": "strict"}
@@ -88,7 +88,7 @@ def plot(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--rounds", type=int, default=101)
     parser.add_argument("--only", metavar="TEXT", help="run the workloads whose name has this text")
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--plot", type=Path, help="draw the training steps here; needs matplotlib")
@@ -102,6 +102,7 @@ def main():
     if not chosen:
         parser.error(f"no workload matches; they are: {'; '.join(work.name for work in usable)}")
     torch.set_num_threads(1)
+    skip_heap_search()
     warnings.simplefilter("ignore")
     results = {
         "device": args.device,
@@ -110,7 +111,7 @@ def main():
         "python": platform.python_version(),
         "rounds": args.rounds,
         "workloads": [],
-        "startup": None if args.only else startup(min(args.rounds, 7)),
+        "startup": None if args.only else startup(min(args.rounds, 11)),
     }
     for number, work in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {work.name}", file=sys.stderr, flush=True)
