@@ -16,6 +16,7 @@ from safetorch._handlers import is_handled
 from safetorch._mode import mode_for
 from safetorch._place import Place, user_place
 from safetorch._report import EXPLAINED, RAISED, REPAIRED, record
+from safetorch._rules import side_effects
 from safetorch._table import with_common_rules
 from safetorch._tensors import tensors_in
 
@@ -58,6 +59,8 @@ def _answer(call: Call, error: Exception) -> Outcome:
     if found is None:
         return None
     rule, finding, place, handled = found
+    if finding.repair is not None and (why := side_effects.obstacle(call)):
+        finding = finding._replace(notes=[*finding.notes, f"not repaired: {why}"], repair=None)
     if finding.repair is None or handled:
         error.add_note(as_explanation(rule.name, finding, place))
         if not handled:
@@ -98,6 +101,8 @@ def _outer_guard_has(rule: Rule, call: Call) -> bool:
         if frame.f_code is _repair.__code__:
             break
         outer = guards_by_code.get(id(frame.f_code))
+        if outer is call.guard and call.row.name.endswith("backward"):
+            break  # a backward inside a checkpoint has a graph that the outer one cannot see
         if outer is not None and any(other.name == rule.name for other in outer.row.rules):
             return True
     return False

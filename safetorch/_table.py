@@ -182,9 +182,16 @@ ROWS = [
         retries=False,
     ),
     *_layers(
-        "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d", _LAYER, reads=WARILY
+        "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d",
+        _LAYER,
+        check=dtypes.check_parametrized_input,
+        reads=WARILY,
     ),
-    *_layers("MultiheadAttention", (*_LAYER[:2], *_ATTENTION_MASKS, shapes.layer_input)),
+    *_layers(
+        "MultiheadAttention",
+        (*_LAYER[:2], *_ATTENTION_MASKS, shapes.layer_input),
+        check=dtypes.check_parametrized_input,
+    ),
     *_layers(
         "Transformer TransformerEncoder TransformerDecoder TransformerEncoderLayer"
         " TransformerDecoderLayer",
@@ -200,6 +207,7 @@ ROWS = [
     # Losses.
     *_functional("cross_entropy nll_loss multi_margin_loss", _CLASS_LOSS, **_AT_LAUNCH),
     *_functional("multilabel_margin_loss", (losses.class_target, shapes.mismatch)),
+    *_functional("ctc_loss", (losses.sequence_lengths,)),
     *_functional(
         "mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss",
         _FLOAT_LOSS,

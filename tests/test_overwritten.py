@@ -115,6 +115,60 @@ def test_look_alike_tensors_in_a_custom_function(which):
     assert_repaired(program, "overwritten")
 
 
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, state, weight):
+        ctx.save_for_backward(state)
+        return state * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, ctx.saved_tensors[0]  # the saved tensor itself, not something made from it
+
+
+@needs_restore
+@pytest.mark.parametrize("step", [lambda h, w: Product.apply(h, w, True), Scale.apply])
+def test_custom_function_on_a_state_that_starts_outside_the_graph(step):
+    def program(fixed):
+        weight, state = torch.rand(3, requires_grad=True), torch.ones(3)
+        for _ in range(3):
+            if fixed:
+                state = state + step(state, weight)
+            else:
+                state += step(state, weight)
+        state.sum().backward()
+        return state, weight.grad
+
+    assert_repaired(program, "overwritten")
+
+
+@needs_restore
+def test_write_inside_a_reentrant_checkpoint():
+    def program(fixed):
+        def block(x):
+            y = x.exp()
+            return y + x if fixed else y.add_(x)
+
+        weight = torch.rand(3, requires_grad=True)
+        torch.utils.checkpoint.checkpoint(block, weight, use_reentrant=True).sum().backward()
+        return weight.grad
+
+    assert_repaired(program, "overwritten")
+
+
+@needs_restore
+@pytest.mark.parametrize("numpy_first", [True, False])
+def test_activation_that_numpy_may_have_written(numpy_first):
+    def program():
+        y = torch.rand(2, requires_grad=True).exp()
+        writes = [lambda: y.detach().numpy().fill(0), lambda: y[0].add_(1)]
+        for write in writes if numpy_first else reversed(writes):
+            write()
+        y.sum().backward()
+
+    assert_explained(program, "overwritten", "NumPy")
+
+
 @pytest.mark.parametrize("mode", ["repair", "strict"])
 def test_silent_when_backward_does_not_need_the_values(patched, mode):
     safetorch.set_mode(mode)

@@ -38,6 +38,15 @@ ones = torch.ones
             "too narrow",
         ),
         (lambda: ones(3).index_select(0, ones(3).bool()), "index-dtype", "mask"),
+        (lambda: ones(3).__setitem__(torch.tensor([0.0, 1, 0]), 0), "index-dtype", "mask.bool()"),
+        (lambda: ones(2, 3).__setitem__((..., ones(3)), 0), "index-dtype", "mask.bool()"),
+        (lambda: ones(2, 3).__setitem__(ones(2, 3), 0), "index-dtype", "mask.bool()"),
+        (lambda: ones(3).index_select(0, ones(3).byte()), "index-dtype", "mask.bool()"),
+        (lambda: nn.Embedding(2, 1)(ones(1).requires_grad_() * 1), "index-dtype", "requires grad"),
+        (lambda: ones(1).masked_fill(ones(1).requires_grad_(), 0), "mask-dtype", "requires grad"),
+        (lambda: F.multilabel_margin_loss(ones(1, 2), ones(1, 2)), "target-dtype", "soft_margin"),
+        (lambda: F.cross_entropy(ones(2, 1), torch.zeros(2)), "target-dtype", "one class"),
+        (lambda: torch.stack([ones(1), None]), "stack-items", ".grad None"),
         (lambda: ones(3).gather(0, torch.tensor([7.0])), "index-range", "from 0 to 2"),
         (lambda: ones(2).masked_fill(torch.tensor([0, -1e9]), 0), "mask-dtype", "neither"),
         (lambda: ones(2).long().__setitem__([0], ones(1) / 2), "value-dtype", "fraction"),
@@ -81,6 +90,46 @@ def test_deepcopy_names_the_attribute():
     model = nn.ModuleDict({"head": nn.Linear(1, 1)})
     model.head.last = model.head(ones(1))
     assert_explained(lambda: copy.deepcopy(model), "attached-tensor", "`head.last`")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_deepcopy_under_the_old_weight_norm():
+    layer = nn.utils.weight_norm(nn.Linear(1, 1))
+    assert_explained(lambda: copy.deepcopy(layer), "attached-tensor", "parametrizations")
+
+
+def test_graph_freed_by_autograd_grad():
+    def program():
+        x = ones(2, requires_grad=True)
+        y = x.tanh()
+        (slope,) = torch.autograd.grad(y.sum(), x)
+        (slope - y).square().sum().backward()
+
+    assert_explained(program, "second-backward", "create_graph=True")
+
+
+def test_rounded_prediction_serves_as_an_index():
+    def program(fixed):
+        scores = torch.rand(3, requires_grad=True)
+        index = (scores * 2).round().clamp(0, 2).view(-1)
+        scores.gather(0, index.long() if fixed else index).sum().backward()
+        return scores.grad
+
+    assert_repaired(program, "index-dtype")
+
+
+def test_labels_of_two_classes_are_not_taken_for_a_mask():
+    def program(fixed):
+        table, labels = torch.zeros(3, 2), torch.tensor([0.0, 1, 1])
+        table[torch.arange(3), labels.long() if fixed else labels] = 1
+        return table
+
+    assert_repaired(program, "index-dtype")
+
+
+def test_swap_stacks_a_flipped_array():
+    array = np.arange(3.0)
+    assert safetorch.stack([array, array[::-1]]).tolist() == [[0, 1, 2], [2, 1, 0]]
 
 
 def test_second_backward_names_the_right_first_one_and_the_carrier():

@@ -205,6 +205,11 @@ repaired(
     "multilabel_margin_loss", "target-dtype", lambda f, ok: f(grid(), whole(ok, [[2, -1, 0]] * 2))
 )
 repaired(
+    "ctc_loss",
+    "target-dtype",
+    lambda f, ok: f(torch.rand(3, 1, 2), whole(True, [[1]]), whole(ok, [3]), whole(ok, [1])),
+)
+repaired(
     "binary_cross_entropy binary_cross_entropy_with_logits kl_div",
     "target-dtype",
     lambda f, ok: f(grid(), whole(not ok, [[0, 1, 1]] * 2), reduction="sum"),

@@ -30,6 +30,7 @@ WRITES = {
     "statistics": lambda flat: torch.nn.functional.batch_norm(
         torch.ones(2, 6), flat, torch.ones(6), training=True
     ),
+    "apply_": lambda flat: flat.apply_(lambda value: value + 1),
     "init": lambda flat: torch.nn.init.normal_(flat),
     "foreach": lambda flat: torch._foreach_add_([flat], 1),
 }
@@ -43,6 +44,13 @@ def test_write_to_the_copy_raises(write, context):
         with pytest.raises(safetorch.SafeTorchError, match="view-copy"):
             WRITES[write](source.view(-1))
     assert source.t().flatten().tolist() == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older collectives bypass subclasses")
+def test_collective_on_the_copy_raises():
+    source = torch.ones(2, 3).t()
+    with pytest.raises(safetorch.SafeTorchError, match="all_reduce"):
+        torch.distributed.all_reduce(source.view(-1))
 
 
 @pytest.mark.parametrize("how", ["method", "data", "numpy"])

@@ -63,6 +63,12 @@ def deep_copy(call: Call) -> Finding:
     ]
     path = ".".join(key for key in reversed(keys) if key not in ("_modules", "_buffers"))
     holder = f"`{printable(path)}`" if path else "a tensor"
+    if path.endswith(("weight", "bias")):
+        return Finding(
+            f"deepcopy cannot copy {holder}, which a hook computes from other parameters",
+            "use weight_norm or spectral_norm from torch.nn.utils.parametrizations; after pruning,"
+            " call prune.remove() first; or build a second model and load the state_dict()",
+        )
     return Finding(
         f"deepcopy cannot copy {holder}, which is an activation still attached to its graph",
         "store it with .detach(), or delete it before copying; to save weights, copy state_dict()",

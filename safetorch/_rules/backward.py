@@ -36,6 +36,11 @@ def second_time(call: Call) -> Finding:
             "detach the carried state before anything fresh is mixed into it; if two losses share"
             " it, add them and call backward once"
         )
+    elif firsts and firsts[-1].is_grad:
+        fix = (
+            "give that autograd.grad call create_graph=True if the loss uses its result, as a"
+            " gradient penalty does; if not, retain_graph=True"
+        )
     elif spent_losses & {root._sequence_nr() for root in roots}:
         notes.append("backward has been called on this very loss before")
         fix = "compute the loss again for each backward"

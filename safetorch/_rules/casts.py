@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,12 @@ _METHODS = {
     torch.bool: "bool()",
 }
 Refusal = tuple[str, str]  # why the cast is not made, and what to do instead
+_ROUNDINGS = ("Round", "Floor", "Ceil", "Trunc", "Sign")
+_CUTS_GRADIENT = (
+    "it requires grad, and no gradient flows through an index, a class number or a mask",
+    "to train what made it, multiply by it instead (x * gate, one_hot @ table); if not, convert it"
+    " with .long() or .bool()",
+)
 
 
 def method(dtype: torch.dtype) -> str:
@@ -42,13 +49,14 @@ def exact_limit(dtype: torch.dtype) -> int:
 
 def refusal(tensor: Tensor, dtype: torch.dtype) -> Refusal | None:
     """Why this cast would lose data, or None if it would at most round."""
-    tensor = tensor.detach()
+    is_float = dtype.is_floating_point or dtype.is_complex
+    learns, tensor = not is_float and _passes_gradients(tensor), tensor.detach()
     if tensor.is_complex() and not dtype.is_complex:
         return "a cast would drop the imaginary part", "take .abs(), .real or view_as_real()"
     if tensor.numel() == 0:
         return None
-    if not (dtype.is_floating_point or dtype.is_complex):
-        return _refusal_to_integers(tensor, dtype)
+    if not is_float:
+        return _refusal_to_integers(tensor, dtype) or (_CUTS_GRADIENT if learns else None)
     if is_integer(tensor):
         lost = tensor.to(dtype).real.to(tensor.dtype) != tensor
         lost |= tensor.to(dtype).isinf()
@@ -64,6 +72,17 @@ def refusal(tensor: Tensor, dtype: torch.dtype) -> Refusal | None:
         return None
     fix = "shift or scale the data into range first, or work in a wider type with .double()"
     return f"{first_where(lost, tensor)} {why} {dtype_name(dtype)}", fix
+
+
+def _passes_gradients(tensor: Tensor) -> bool:
+    """Does it require grad, other than through a rounding, whose gradient is zero?"""
+    node: Any = tensor.grad_fn
+    for _ in range(8):  # enough for the views and clamps that follow a rounding
+        if node is None or len(node.next_functions) != 1 or node.name().startswith(_ROUNDINGS):
+            break
+        node = node.next_functions[0][0]
+    is_rounded = node is not None and node.name().startswith(_ROUNDINGS)
+    return tensor.requires_grad and torch.is_grad_enabled() and not is_rounded
 
 
 def _refusal_to_integers(tensor: Tensor, dtype: torch.dtype) -> Refusal | None:

@@ -17,7 +17,7 @@ from safetorch._rules.casts import (
     is_integer,
     pixel_refusal,
 )
-from safetorch._tensors import PLAIN, dtype_name
+from safetorch._tensors import PLAIN, dtype_name, tensors_in
 
 DATA = ("input", "input1", "input2", "hx", "query", "key", "value", "src", "tgt", "memory")
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -83,13 +83,23 @@ def check_transformer_input(args: Args, kwargs: Kwargs) -> Followup | None:
     return None
 
 
+def check_parametrized_input(args: Args, kwargs: Kwargs) -> Followup | None:
+    """Nor can a layer under spectral_norm: by the time it fails, the power iteration has run."""
+    if "parametrizations" not in args[0]._modules:
+        return None
+    weight = next(args[0].parameters())
+    if all(data.dtype is weight.dtype for data in tensors_in((args[1:4], kwargs))):
+        return None
+    return (layer_input, None) if _is_stock(args[0], weight) else None
+
+
 def _is_stock(layer: nn.Module, weight: Any) -> bool:
     """Is torch sure to fail? A hook, a replaced part or an override might convert the input."""
     parts = [part for part in layer.modules() if part is not layer]
     subclasses = (
         kind for kind in type(layer).__mro__[:-1] if not kind.__module__.startswith("torch.nn.")
     )
-    if any(name.endswith("_block") for kind in subclasses for name in vars(kind)):
+    if any(n.endswith(("_block", "_conv_forward")) for kind in subclasses for n in vars(kind)):
         return False
     return type(weight) in PLAIN and all(
         type(part).__module__.startswith("torch.nn.") and not part._forward_pre_hooks

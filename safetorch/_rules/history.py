@@ -23,6 +23,7 @@ class Backward(NamedTuple):
     sequence_number: int  # nodes made before it have lower numbers
     root_number: int
     root: weakref.ref[Tensor]
+    is_grad: bool  # it came from autograd.grad
 
 
 class _Clock:
@@ -44,12 +45,12 @@ def begin() -> None:
     steps.clear()
 
 
-def note_backward(first_output: Any, number: int) -> None:
+def note_backward(first_output: Any, number: int, is_grad: bool) -> None:
     clock.backward_at = number
     node = getattr(first_output, "grad_fn", None)
     if node is not None:
         place = user_place(sys._getframe(4))
-        _backwards.append((place, number, node._sequence_nr(), weakref.ref(first_output)))
+        _backwards.append((place, number, node._sequence_nr(), weakref.ref(first_output), is_grad))
 
 
 def backwards() -> list[Backward]:

@@ -41,7 +41,26 @@ def wrong_dtype(call: Call) -> Finding | None:
     if call.row.name != "one_hot" and any(index.dtype == torch.bool for _, index in wrong):
         fix = "to select where it is True, use tensor[mask]; for positions 0 and 1, mask.long()"
         refused = "a bool tensor may be meant as a mask", fix
+    elif any(_fits_as_mask(call, index) for _, index in wrong):
+        fix = "if it is a mask, use tensor[mask.bool()]; if it holds positions, pass index.long()"
+        refused = "it holds only 0 and 1 and has the shape of a mask", fix
     return cast_or_explain(call, wrong, torch.int64, "indices must be int64", refused)
+
+
+def _fits_as_mask(call: Call, index: Tensor) -> bool:
+    """As in `reward[done] = 0`, where a cast to int64 would write to rows 0 and 1."""
+    source, parts = call.get("input"), call.get("indices")
+    if parts is not None:
+        parts = [p for p in (parts if type(parts) in (tuple, list) else [parts]) if p is not None]
+        at = next((at for at, part in enumerate(parts) if part is index), 0)
+        is_last = any(part is ... for part in parts[:at])
+        start = source.dim() - index.dim() - (len(parts) - at - 1) if is_last else at
+    elif "index_select" in call.row.name or "index_fill" in call.row.name:
+        start = call.get("dim") % max(source.dim(), 1)
+    else:
+        return False
+    fits = index.dim() > 0 and source.shape[start : start + index.dim()] == index.shape
+    return fits and bool(((index == 0) | (index == 1)).all())
 
 
 def _valid_range(call: Call) -> tuple[int, str]:

@@ -203,6 +203,11 @@ def is_parameter(root: Tensor) -> bool:
     return root.is_leaf and (root.requires_grad or isinstance(root, torch.nn.Parameter))
 
 
+def numpy_shares(storage: torch.UntypedStorage) -> bool:
+    """from_numpy() and numpy() both leave a storage that cannot be resized."""
+    return not (storage.resizable() or (storage.device.type == "cpu" and storage.is_shared()))
+
+
 def _reason_not_to_keep(name: str, target: Any, root: Any) -> str:
     if is_parameter(root):
         return PARAMETER
@@ -212,9 +217,8 @@ def _reason_not_to_keep(name: str, target: Any, root: Any) -> str:
         held = not COUNTS_HOLDERS or root._use_count() > 1 + views or target._use_count() > 1
         if not (held and is_grad_enabled() and next_sequence_number() != clock.backward_at):
             return UNTRACKED
-        storage = target.untyped_storage()
-        if not (storage.resizable() or storage.is_shared()):
-            return SHARED
+    if numpy_shares(target.untyped_storage()):
+        return SHARED
     if not (COUNTS_HOLDERS and _internals.SEES_SAVED_TENSORS) or name in REPLACING:
         return UNSUPPORTED
     if target.is_conj() or target.is_neg() or _internals.in_forward_ad():

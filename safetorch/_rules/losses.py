@@ -30,9 +30,16 @@ def class_target(call: Call) -> Finding | None:
     if target.dtype == torch.int64:
         return None
     refused = None
-    if target.shape == logits.shape and call.row.name != "multilabel_margin_loss":
+    if call.row.name == "multilabel_margin_loss":
+        if ((target == 0) | (target == 1)).all():
+            fix = "use multilabel_soft_margin_loss, or list each row's classes and pad with -1"
+            refused = "a target of zeros and ones marks classes, and does not number them", fix
+    elif target.shape == logits.shape:
         fix = "pass class numbers, as with target.argmax(1), or use cross_entropy"
         refused = "a target shaped like the input holds probabilities, not class numbers", fix
+    elif logits.dim() > 1 and logits.size(1) == 1:
+        fix = "give the model one output per class, or keep one and use BCEWithLogitsLoss"
+        refused = "the input has one score per sample, so there is only one class", fix
     need = "class numbers must be int64"
     return cast_or_explain(call, [("target", target)], torch.int64, need, refused)
 
@@ -47,6 +54,13 @@ def _integer_probabilities(call: Call, logits: Tensor, target: Tensor) -> Findin
         refused = f"the target has the input's shape {shape(logits)} but is not one-hot", fix
     need = "a target shaped like the input holds float probabilities"
     return cast_or_explain(call, [("target", target)], logits.dtype, need, refused)
+
+
+@rule("target-dtype", r"lengths must be integral")
+def sequence_lengths(call: Call) -> Finding | None:
+    lengths = call.tensors("input_lengths", "target_lengths")
+    wrong = [(name, tensor) for name, tensor in lengths if not is_integer(tensor)]
+    return cast_or_explain(call, wrong, torch.int64, "lengths must be integers")
 
 
 @rule("target-dtype", DTYPE_ERRORS)

@@ -29,7 +29,7 @@ def before_backward(args: Args, kwargs: Kwargs) -> Followup | None:
     number = _internals.next_sequence_number()
     new_step = number != history.clock.backward_at
     if frees:
-        history.note_backward(args[0][0], number)
+        history.note_backward(args[0][0], number, not kwargs.get("accumulate_grad"))
     if not journal.restorable:
         return None, _tick
     restoration = Restoration()
@@ -162,4 +162,8 @@ def _obstacle(item: Outdated | None, write: Write) -> str:
         return write.lost or since[-1]
     if write.outside_graph not in (None, item.root):
         return journal.UNTRACKED
+    if journal.numpy_shares(item.tensor.untyped_storage()):
+        return journal.SHARED
+    if any(other.reshaped is not None for other in known.undoable):
+        return "its shape was also changed in place, as with t_()"
     return "it was also written where safetorch cannot see, as with out="

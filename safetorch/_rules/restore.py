@@ -63,8 +63,7 @@ class Restoration:
                 try:
                     item.slot.register_hooks(*_hooks(values, finding, item.error, self._announced))
                 except RuntimeError:
-                    if not is_custom:
-                        self._lend_values(item, values, finding)
+                    self._lend_values(item, values, finding)
 
     def _lend_values(self, item: Outdated, values: Tensor, finding: Finding) -> None:
         """torch refuses hooks on a tensor that joined the graph after it was saved, as `h` does
@@ -77,6 +76,11 @@ class Restoration:
             tensor.data = values
             return True
 
+        def keep_lent_values(gradients: Any, _: Any) -> Any:
+            # A custom Function may return the saved tensor itself as a gradient.
+            return tuple(g.detach() if g is tensor else g for g in gradients)
+
+        self._handles.append(item.node.register_hook(keep_lent_values))
         self._during(item, lend, finding)
 
     def _lend_memory(self, item: Outdated, timeline: Timeline, at: int, finding: Finding) -> None:

@@ -16,14 +16,20 @@ from safetorch._finding import Change, Finding, Repair, rule
 
 AS_LIST = "list({})"
 AS_TENSORS = "[torch.as_tensor(item) for item in {}]"
+_AS_COPIES = "[item if torch.is_tensor(item) else torch.as_tensor(item.copy()) for item in {}]"
 
 
 def _is_array(value: Any) -> bool:
     return "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
 
 
+def _runs_backwards(value: Any) -> bool:
+    return _is_array(value) and min(value.strides, default=0) < 0
+
+
 def _arrays_to_tensors(items: Iterable[Any]) -> list[Any]:
-    return [torch.as_tensor(item) if _is_array(item) else item for item in items]
+    arrays = (item.copy() if _runs_backwards(item) else item for item in items)
+    return [torch.as_tensor(item) if _is_array(item) else item for item in arrays]
 
 
 @rule("stack-items", r"must be tuple of Tensors|expected Tensor as element|stack\(\)")
@@ -50,17 +56,19 @@ def wrong_types(call: Call) -> Finding | None:
             return _not_a_tensor(at, item)
     if not odd:
         return None
+    flipped = any(_runs_backwards(item) for _, item in odd)
+    change = Change("tensors", items, _arrays_to_tensors, _AS_COPIES if flipped else AS_TENSORS)
     return Finding(
         f"item {odd[0][0]} of the {len(items)} given to stack is a NumPy array",
-        "convert it with torch.as_tensor(array)",
-        repair=Repair(
-            "converted the arrays", [Change("tensors", items, _arrays_to_tensors, AS_TENSORS)]
-        ),
+        f"convert it with torch.as_tensor(array{'.copy()' * flipped})",
+        repair=Repair("converted the arrays", [change]),
     )
 
 
 def _not_a_tensor(at: int, item: Any) -> Finding:
     what = f"item {at} given to stack is of type {type(item).__name__}, not a tensor"
+    if item is None:
+        return Finding(what, "leave such items out; a parameter that went unused has .grad None")
     if not isinstance(item, Number):
         return Finding(what, "make each item a tensor; a list of lists needs a stack at each level")
     return Finding(

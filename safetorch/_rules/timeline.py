@@ -11,7 +11,7 @@ from torch import Tensor
 from safetorch import _internals
 from safetorch._internals import Node, RawTensor, saved_versions, unhooked_slots, unpack_error
 from safetorch._rules import graph, hidden
-from safetorch._rules.journal import Journal, Write, journal_of, restorable
+from safetorch._rules.journal import Journal, Write, journal_of, numpy_shares, restorable
 from safetorch._tensors import Geometry, root_of, span
 
 
@@ -100,6 +100,9 @@ class Timeline:
         if at is None or tensor._version != self.now or tensor.is_conj() or tensor.is_neg():
             return None
         if not _internals.has_own_memory(tensor) or (item.slot is None and self._reshapes):
+            return None
+        # What was not kept comes from the present memory.
+        if not self.writes[at].covers_storage and numpy_shares(self.storage):
             return None
         # A write through .data moves no version counter, and its old values are not kept.
         if self.journal.lost_at > item.node._sequence_nr():

@@ -139,7 +139,7 @@ class WatchedCopy(Tensor):
                 vars(tensor).pop(_LINK, None)
         try:
             with unobserved():
-                before = _before(name, watched)
+                before = _before(name, _hands_out_memory(func, name), watched)
             result = func(*args, **(kwargs or {}))
             with unobserved():
                 _after(name, before, [t for t in tensors_in(result) if id(t) not in map(id, given)])
@@ -152,12 +152,19 @@ class WatchedCopy(Tensor):
                     _watch(tensor, link)
 
 
-def _before(name: str, watched: list[tuple[Tensor, _Link]]) -> list[tuple[Tensor, _Link, int]]:
+def _hands_out_memory(func: Any, name: str) -> bool:
+    # A collective moves no version counter, and may write after it has returned.
+    return name in _HANDS_OUT_MEMORY or "distributed" in (getattr(func, "__module__", "") or "")
+
+
+def _before(
+    name: str, escapes: bool, watched: list[tuple[Tensor, _Link]]
+) -> list[tuple[Tensor, _Link, int]]:
     if name not in _READS_NO_VALUES:
         for link in {link for _, link in watched}:
             link.verify()
             link.release_if_alone()
-            if link.source is not None and name in _HANDS_OUT_MEMORY:
+            if link.source is not None and escapes:
                 link.refuse(f"{name}() hands out its memory, where a write could not be seen")
     return [(t, link, version(t)) for t, link in watched if link.source is not None]
 
@@ -166,8 +173,10 @@ def _after(name: str, before: list[tuple[Tensor, _Link, int]], results: list[Ten
     for tensor, link, old_version in before:
         if version(tensor) != old_version and name not in RESHAPING:
             link.refuse(f"{name} wrote to the copy, and the original would never see that")
-        # An inference tensor has no version counter, and running statistics do not move theirs.
-        if (tensor.is_inference() and name not in _READS_NO_VALUES) or name.endswith("_norm"):
+        # An inference tensor has no version counter. Running statistics, fused optimizers and
+        # apply_ do not move theirs.
+        unseen = name.endswith(("_norm", "_")) and not name.endswith("__") and name not in RESHAPING
+        if unseen or (tensor.is_inference() and name not in _READS_NO_VALUES):
             link.verify()
         for result in results:
             if type(result) is Tensor and has_own_memory(result) and share_storage(result, tensor):
