@@ -70,7 +70,7 @@ def _suppressed(steps: list[dis.Instruction], position: Any) -> list[_Name]:
     entries = [
         at
         for at, step in enumerate(steps)
-        if step.opname == "BEFORE_WITH" and step.positions == position
+        if step.opname in ("BEFORE_WITH", "LOAD_SPECIAL") and step.positions == position
     ]
     names: list[_Name] = []
     for step in reversed(steps[: entries[0]] if entries else []):
@@ -78,7 +78,7 @@ def _suppressed(steps: list[dis.Instruction], position: Any) -> list[_Name]:
             return names
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             names.append((True, [step.argval]))
-        elif step.opname not in ("CALL", "PRECALL", "PUSH_NULL", *_FILLER):
+        elif step.opname not in ("CALL", "PRECALL", "PUSH_NULL", "COPY", *_FILLER):
             break
     return []
 
