@@ -50,7 +50,7 @@ def install() -> None:
         copyreg.pickle(BuiltinFunctionType, _reduce_builtin)
         _undo.append(partial(copyreg.dispatch_table.pop, BuiltinFunctionType, None))
     PATCH.storage_at_risk = True
-    PATCH.on = True
+    PATCH.on = PATCH.ever_on = True
     history.begin()
     storage.look_for_shrunken()
 

@@ -141,6 +141,10 @@ def _frame_skipper() -> Callable[[CodeType], Any]:
 hide_from_dynamo = _frame_skipper()
 
 
+# The functions through which TorchScript and dynamo read a user's function, and their parameter.
+SOURCE_READERS = {"get_jit_def": "fn", "InstructionTranslatorBase.__init__": "f_code"}
+
+
 def forget_signature(function: object) -> None:
     """Dynamo remembers a function's parameters, and would bind them to its new code."""
     module = sys.modules.get("torch._dynamo.variables.functions")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from operator import attrgetter
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
+from safetorch import _half_swap
 from safetorch._mode import settings
 from safetorch._switch import PATCH
 
@@ -30,9 +30,8 @@ _IMPORT_ATTRIBUTES = ("__name__", "__loader__", "__package__", "__spec__", "__pa
 _own_dict = vars(ModuleType)["__dict__"].__get__
 
 _reals: dict[ModuleType, ModuleType] = {}  # by mirror
-_substitutes: dict[int, Any] = {}  # mirrors and guards, by the id of what they stand for
+substitutes: dict[int, Any] = {}  # mirrors and guards, by the id of what they stand for
 _shortcuts: list[tuple[type, str]] = []
-_files_told: set[str] = set()
 
 
 class Mirror(ModuleType):
@@ -50,7 +49,8 @@ class Mirror(ModuleType):
             raise AttributeError(f"module 'safetorch' has no attribute {name!r}")
         real = _load(self)
         value = getattr(real, name)
-        _warn_of_half_swap(sys._getframe(1))
+        user = sys._getframe(1)
+        _half_swap.check(user.f_globals, user.f_code.co_filename, user.f_lineno)
         if not name.startswith("__"):
             plain = _substitute(value) is value
             getter = attrgetter(f"__real__.{name}") if plain else _guarded_getter(real, name)
@@ -70,6 +70,7 @@ class Mirror(ModuleType):
         while _shortcuts:
             with suppress(AttributeError, IndexError):
                 delattr(*_shortcuts.pop())
+        _half_swap.note_import(sys._getframe().f_back)
         return _own_dict(self)["__spec__"]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -109,7 +110,7 @@ def _needs_no_torch(name: str) -> bool:
 
 def _substitute(value: Any) -> Any:
     original = sys.modules["safetorch._disguise"].unwrapped(value) if PATCH.on else value
-    return _substitutes.get(id(original), value)
+    return substitutes.get(id(original), value)
 
 
 def _guarded_getter(real: ModuleType, name: str) -> Callable[[Any], Any]:
@@ -144,36 +145,11 @@ def _load(mirror: ModuleType) -> ModuleType:
                 own = _own_dict(made)
                 own.update(__doc__=real.__doc__, __spec__=ModuleSpec("safe" + name, None))
             type(made).__real__ = reals[made] = real  # type: ignore[attr-defined]
-            _substitutes[id(real)] = made
-        del _substitutes[id(sys.modules["torch"])]
-        _swap.fill(_substitutes)
+            substitutes[id(real)] = made
+        del substitutes[id(sys.modules["torch"])]
+        _swap.fill(substitutes)
         _reals.update(reals)
     return _reals[mirror]
-
-
-def _warn_of_half_swap(user: FrameType) -> None:
-    """Tell a file that swaps `torch` but takes layers or functionals from plain torch."""
-    names = user.f_globals
-    file = user.f_code.co_filename
-    if PATCH.on or names.get("torch") is not sys.modules["safetorch"] or file in _files_told:
-        return
-    edits = []
-    for alias, value in list(names.items()):
-        if id(value) in _substitutes and not alias.startswith("_"):
-            is_module = isinstance(value, ModuleType)
-            path = value.__name__ if is_module else sys.modules["safetorch._swap"].paths[id(value)]
-            parent, _, name = path.rpartition(".")
-            rename = "" if alias == name else f" as {alias}"
-            edits.append((alias, f"from safe{parent} import {name}{rename}"))
-    if edits and settings()["mode"] != "off":
-        _files_told.add(file)
-        aliases, lines = (", ".join(column) for column in zip(*edits, strict=True))
-        message = (
-            f"safetorch: this file swaps torch but takes {aliases} from plain torch, so the RNN"
-            " layers (nn.LSTM, nn.GRU and the rest) and functions that it gets there are"
-            f" unguarded\n  fix: write {lines}, or call safetorch.patch()"
-        )
-        warnings.warn_explicit(message, UserWarning, file, user.f_lineno)
 
 
 class _Finder:
@@ -193,7 +169,7 @@ class _Finder:
     def exec_module(self, placeholder: ModuleType) -> None:
         _load(sys.modules["safetorch"])
         real = importlib.import_module(placeholder.__name__.removeprefix("safe"))
-        sys.modules[placeholder.__name__] = _substitutes.get(id(real), real)
+        sys.modules[placeholder.__name__] = substitutes.get(id(real), real)
         # Importing a submodule binds it on its package. Where torch has bound a function of the
         # same name there (nn.parallel.data_parallel), it must find the import already done.
         # So must the children of torch._C, which is no package.
@@ -206,5 +182,6 @@ class _Finder:
 def install(package: str) -> None:
     _become_mirror(sys.modules[package])
     sys.meta_path.insert(0, _Finder())
+    _half_swap.note_import(sys._getframe(2))
     if "_pytest" not in sys.modules:  # pytest imports us unasked; there a bad value waits for use
         settings()

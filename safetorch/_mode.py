@@ -88,6 +88,11 @@ class strict:
     def __call__(self, function: _Function) -> _Function:
         import inspect
 
+        if isinstance(function, (type, staticmethod, classmethod)):
+            raise TypeError("strict() decorates a function: put it directly above the def")
+        if inspect.isasyncgenfunction(function):
+            raise TypeError("strict() cannot decorate an async generator: use `with` inside it")
+
         def plain(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return function(*args, **kwargs)

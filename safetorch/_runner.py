@@ -9,7 +9,7 @@ import os
 import pkgutil
 import runpy
 import sys
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType, TracebackType
 from typing import Any, NamedTuple, NoReturn
 
@@ -99,26 +99,37 @@ def _print_summary(pid: int) -> None:
         print(f"\n{rank}{found}", file=sys.stderr)
 
 
+def _set_path(command: Command) -> None:
+    """Before torch is imported, which a module in the current directory could otherwise shadow."""
+    if command.is_module:
+        return
+    path = os.path.join(os.getcwd(), command.target)
+    if pkgutil.get_importer(path) is not None:  # a folder or a zip file
+        sys.path[: 0 if sys.flags.safe_path else 1] = [path]
+    elif not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+
+
 def _run(command: Command) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
+    sys.argv[:] = ["-m" if command.is_module else command.target, *command.arguments]
+    path = os.path.join(os.getcwd(), command.target)
     run_module = vars(runpy)["_run_module_as_main"]  # what python itself calls
     if command.is_module:
-        sys.argv[:] = ["-m", *command.arguments]
         run_module(command.target)
-        return
-    sys.argv[:] = [command.target, *command.arguments]
-    path = os.path.join(os.getcwd(), command.target)
-    own_entry = slice(0, 0 if sys.flags.safe_path else 1)
-    if pkgutil.get_importer(path) is not None:  # a folder or a zip file
-        sys.path[own_entry] = [path]
+    elif pkgutil.get_importer(path) is not None:
         run_module("__main__", alter_argv=False)
-        return
-    if not sys.flags.safe_path:
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
-    loader = SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+    elif path.endswith(".pyc"):
+        compiled: Any = SourcelessFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=compiled)
+        exec(compiled.get_code("__main__"), vars(main))
+    else:
+        loader = SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
@@ -139,6 +150,7 @@ def main() -> None:
     command = _parse(sys.argv[1:])
     if command.diff:
         _check_patch_file(command.diff)
+    _set_path(command)
     if command.strict:
         set_mode(**(settings() | {"mode": "strict"}))
     patch()

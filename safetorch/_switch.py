@@ -2,10 +2,10 @@
 
 
 class Switch:
-    __slots__ = ("on", "storage_at_risk")
+    __slots__ = ("ever_on", "on", "storage_at_risk")
 
     def __init__(self, on: bool) -> None:
-        self.on = on
+        self.on = self.ever_on = on
         # patch() sees every storage that shrinks, and skips the bounds checks until one does.
         self.storage_at_risk = on
 

@@ -5,6 +5,7 @@ import subprocess
 import textwrap
 
 import pytest
+import torch
 from support import RESTORES, ROOT, needs_restore, python, write
 
 RUN_CASES = """
@@ -113,7 +114,32 @@ UNCERTAIN = {
         average(torch.ones(1).bool())
         data = [torch.ones(1).double()]
         collate = lambda items: average(items[0])
-        next(iter(torch.utils.data.DataLoader(data, num_workers=1, collate_fn=collate)))
+        options = dict(num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+        next(iter(torch.utils.data.DataLoader(data, **options)))
+    """,
+    "an earlier layer writes to the input": """
+        nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(1, 1))(torch.ones(1).double())
+    """,
+    "an earlier layer is the user's": """
+        class Keep(nn.Module):
+            def forward(self, x):
+                self.kept = x
+                return x
+        nn.Sequential(Keep(), nn.Linear(1, 1))(torch.ones(1).double())
+    """,
+    "the line is compiled too": """
+        def average(x):
+            return x.mean()
+        average(torch.ones(1).bool())
+        torch.compile(average, backend="eager")(torch.ones(1).double())
+    """,
+    "a class is called on the line": """
+        x = [1.0]
+        for step in (torch.DoubleTensor, nn.Linear(1, 1)):
+            x = step(x)
+    """,
+    "the f-string shows its source": """
+        f"{torch.ones(1).bool().mean() = }"
     """,
     "installed": """
         sys.path.append("site-packages")
@@ -156,6 +182,20 @@ SHARED_WRITES = {
         shift(torch.ones(2).numpy())
         shift(torch.ones(2, requires_grad=True).exp()).sum().backward()
     """,
+    "a function reads it on the same line": """
+        global y
+        y = torch.ones(2, requires_grad=True).exp()
+        def total():
+            return y.square().sum()
+        y[0] = total()
+        y.sum().backward()
+    """,
+    "a hook that the write drops": """
+        y = torch.ones(2, requires_grad=True).exp().view(2)
+        y.register_hook(lambda gradient: gradient * 2)
+        y += 1
+        y.sum().backward()
+    """,
     "under no_grad": """
         y = torch.ones(2, requires_grad=True).exp()
         with torch.no_grad():
@@ -194,6 +234,11 @@ def test_edits_keep_precedence_and_layout(tmp_path):
         "y *= (\n    w > 0\n)": "y = y * (\n    (w > 0)\n)",
         "y = nn.functional.elu(y, inplace=True)": "y = nn.functional.elu(y.clone(), inplace=True)",
         "y = nn.ELU(inplace=True)(y)": "y = nn.ELU(inplace=True)(y.clone())",
+        "y[y > 1] = 0": "y = y.clone()\ny[y > 1] = 0",
+        'f"{(y > 1).mean():.2f}"': 'f"{(y > 1).float().mean():.2f}"',
+        "nn.Sequential(nn.Flatten(), nn.Linear(2, 1))(y[None, None].double())": (
+            "nn.Sequential(nn.Flatten(), nn.Linear(2, 1))(y[None, None].double().float())"
+        ),
         "y = torch.stack(v for v in w)": "y = torch.stack(list(v for v in w))",
         "y = nn.Linear(2, 2)(w.double() * 2)": "y = nn.Linear(2, 2)((w.double() * 2).float())",
     }
@@ -205,3 +250,55 @@ def test_edits_keep_precedence_and_layout(tmp_path):
     script = write(tmp_path / "train.py", source(lines))
     diff_and_apply(tmp_path)
     assert script.read_text() == source(lines.values())
+
+
+def test_two_rules_share_one_edit(tmp_path):
+    source = """
+        import torch
+        gru, h = torch.nn.GRU(1, 1), None
+        for step in range(4):
+            h = torch.zeros(1, 1).double() if step == 2 else h
+            out, h = gru(torch.ones(2, 1), {})
+            out.sum().backward()
+    """
+    script = write(tmp_path / "train.py", source.format("h"))
+    diff_and_apply(tmp_path)
+    edited = source.format("h.detach().float() if h is not None else None")
+    assert script.read_text() == textwrap.dedent(edited).lstrip()
+
+
+def test_one_file_under_two_paths_is_one_file(tmp_path):
+    library = "def flat(x):\n    return x.view(-1)\ndef average(x):\n    return x.mean()\n"
+    write(tmp_path / "tools" / "shared.py", library)
+    script = """
+        import sys, torch
+        sys.path.append("tools/../tools")
+        import shared, tools.shared
+        for module, dtype in ((shared, torch.bool), (tools.shared, torch.float64)):
+            module.average(module.flat(torch.ones(2, 2, dtype=dtype).t()))
+    """
+    write(tmp_path / "train.py", script)
+    diff_and_apply(tmp_path)
+    assert (tmp_path / "tools" / "shared.py").read_text() == library.replace("view", "reshape")
+
+
+def test_watching_leaves_the_dict_of_locals_whole(tmp_path):
+    script = """
+        import torch
+        def train(options):
+            torch.ones(1).add_(1)
+            print(options["rate"])
+        def main(rate=0.5):
+            train(locals())
+        main()
+    """
+    write(tmp_path / "train.py", script)
+    assert diff_and_apply(tmp_path).stdout == "0.5\n"
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_scripted_function_gets_no_edit(tmp_path):
+    script = "import torch\ndef f(x):\n    return x.mean()\nf(torch.ones(1) > 0)\n"
+    write(tmp_path / "train.py", script + "torch.jit.script(f)\n")
+    assert "by hand" in diff_and_apply(tmp_path).stderr
+    assert not (tmp_path / "fixes.patch").read_text()

@@ -147,3 +147,13 @@ def test_fault_in_an_installed_package_names_both_lines():
     with pytest.warns(safetorch.RepairWarning, match="site-packages/a.py:1") as caught:
         names["join"]([torch.ones(1)])
     assert caught[0].filename == __file__
+
+
+async def stream():
+    yield
+
+
+@pytest.mark.parametrize("target", [dict, staticmethod(len), stream])
+def test_strict_refuses_what_it_cannot_decorate(target):
+    with pytest.raises(TypeError, match="strict"):
+        safetorch.strict()(target)

@@ -1,5 +1,6 @@
 """python -m safetorch behaves like python."""
 
+import py_compile
 import signal
 
 import pytest
@@ -65,3 +66,9 @@ def test_bad_use_names_the_cause_and_what_is_valid(tmp_path, args, words):
     assert done.returncode == 2
     assert words in done.stderr and "usage:" in done.stderr
     assert script.read_text() == FAULTY
+
+
+def test_module_in_the_current_directory_shadows_nothing(tmp_path):
+    write(tmp_path / "random.py", "raise SystemExit('shadowed')")
+    py_compile.compile(write(tmp_path / "app" / "train.py", FAULTY), tmp_path / "app" / "train.pyc")
+    assert python("-m", "safetorch", "app/train.pyc", cwd=tmp_path).stdout == "6.0\n"

@@ -265,6 +265,20 @@ def test_half_swapped_file_is_told_once(line, advice):
     assert [advice in str(warning.message) for warning in caught] == [True] * bool(advice)
 
 
+def test_half_swap_is_told_at_exit_if_no_name_was_read(tmp_path):
+    files = {
+        "layers": "import torch.nn as nn",
+        "rebound": "import torch.utils.data",
+        "whole": "from safetorch import nn",
+    }
+    for name, line in files.items():
+        (tmp_path / f"{name}.py").write_text(f"import safetorch as torch\n{line}\n")
+    told = python("-c", "import layers, rebound, whole", cwd=tmp_path).stderr
+    assert "layers.py:1: UserWarning" in told and "from safetorch import nn" in told
+    assert "rebound.py:1: UserWarning" in told and "binds plain torch again" in told
+    assert "whole.py" not in told
+
+
 def test_patch_loads_no_dynamo():
     script = "import sys, safetorch; safetorch.patch(); print('torch._dynamo' in sys.modules)"
     assert python("-c", script).stdout == "False\n"

@@ -71,7 +71,7 @@ def _only_names(target: Tensor, user: FrameType) -> list[str] | None:
     ]
     ids = set(map(id, aliases))
     # NumPy arrays and .grad hold a tensor where the garbage collector cannot see it.
-    if not storage.resizable() or any(t.retains_grad for t in aliases):
+    if not storage.resizable() or any(t.retains_grad or t._backward_hooks for t in aliases):
         return None
     if any(t.is_leaf and id(t.grad) in ids for t in tensors):
         return None
@@ -92,21 +92,28 @@ def _only_names(target: Tensor, user: FrameType) -> list[str] | None:
         ours = {id(tensors), id(aliases), *map(id, scopes[: at + 1])}
         return None if _is_in_a_container(aliases, ours, named) else names
     finally:
-        for frame, scope in zip(frames[at:], scopes[at:], strict=True):
-            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(scope) is dict:
-                scope.clear()  # a snapshot, which would keep the user's tensors alive
+        # A snapshot would keep the user's tensors alive. One with more holders than that of our
+        # own frame is also what the user's locals() has returned.
+        holders = list(map(sys.getrefcount, scopes))
+        for frame, scope, count in list(zip(frames, scopes, holders, strict=True))[at:]:
+            is_snapshot = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(scope) is dict
+            if is_snapshot and count == holders[0]:
+                scope.clear()
 
 
 def _is_in_a_container(aliases: list[Tensor], ours: set[int], named: set[int]) -> bool:
     """The tuples and bound methods of calls under way do not count: no user can name them."""
-    holders = [holder for holder in gc.get_referrers(*aliases) if id(holder) not in ours]
+    holders = _referrers(aliases, ours)
     if any(type(holder) not in (tuple, MethodType) or id(holder) in named for holder in holders):
         return True
-    ours = ours | {id(holders)}
-    return bool(holders) and any(
-        id(outer) not in ours and type(outer) is not CellType
-        for outer in gc.get_referrers(*holders)
-    )
+    return any(type(outer) is not CellType for outer in _referrers(holders, ours))
+
+
+def _referrers(objects: list[Any], ours: set[int]) -> list[Any]:
+    arguments = tuple(objects)  # from Python 3.13 on, the search finds its own arguments
+    found = gc.get_referrers(*arguments) if arguments else []
+    own = ours | {id(objects), id(arguments)}
+    return [holder for holder in found if id(holder) not in own]
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -6,6 +6,8 @@ import ast
 import builtins
 import re
 from collections import Counter
+from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 from safetorch._diff.sites import (
@@ -22,6 +24,7 @@ from safetorch._diff.sites import (
 
 _PRIMARY = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+_ON_PACKED = re.compile(r"\.(float|double|half|to)\(")  # the methods that a PackedSequence has
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
 
 
@@ -81,6 +84,10 @@ class Source:
         node = self._find(position)
         if not isinstance(node, ast.Call):
             _require(self._times_run(self._statement(node), siblings) == site.executions)
+        elif not isinstance(node.func, ast.Attribute):
+            # A variable may also have held a ufunc or a class, whose calls no hook hears of.
+            statement = next(n for n in self._outwards(node) if isinstance(n, ast.stmt))
+            _require(self._times_run(statement, siblings) <= site.executions)
         edits: set[Edit] = set()
         for path, code in {(path, code) for name, path, code in site.requests if name == rule}:
             if code == "reshape":
@@ -90,7 +97,7 @@ class Source:
             elif code == "unshare":
                 edits |= self._unshare(node, site, siblings)
             else:
-                edits |= self._convert(node, site, path, code)
+                edits |= self._convert(node, site, path)
         return edits
 
     def apply(self, edits: set[Edit]) -> str:
@@ -121,11 +128,18 @@ class Source:
         found = [n for n in ends if _position(n) == position]
         found = found or [n for n in ends if isinstance(n, ast.Call)]
         _require(len(found) == 1)
-        ancestor: ast.AST | None = found[0]
-        while ancestor is not None:
-            _require(not isinstance(ancestor, ast.JoinedStr))  # f"{x=}" prints its own source
-            ancestor = self._parents.get(ancestor)
+        for field in self._outwards(found[0]):
+            if isinstance(field, ast.FormattedValue):
+                string = _position(self._parents[field])
+                _require(string[0] == string[1])  # older Python misplaces fields on later lines
+                end = self._span(field.value)[1]
+                _require(not re.match(r"[\s)]*=", self.text[end : end + 80]))  # f"{x=}" shows it
         return found[0]
+
+    def _outwards(self, node: ast.AST | None) -> Iterator[ast.AST]:
+        while node is not None:
+            yield node
+            node = self._parents.get(node)
 
     def _span(self, node: ast.AST) -> tuple[int, int]:
         first, last, left, right = _position(node)
@@ -138,6 +152,10 @@ class Source:
     def _wrap(self, node: ast.AST, code: str) -> set[Edit]:
         before, after = code.split("{}")
         start, end = self._span(node)
+        parent = self._parents[node]
+        if isinstance(parent, ast.Attribute) and not before and not isinstance(node, _PRIMARY):
+            at = self._span(parent)[1] - len(parent.attr)  # `(a == b).mean()` has its parentheses
+            return {Edit(at, 0, at, after[1:] + ".")}
         if isinstance(node, ast.GeneratorExp):  # its parentheses may be those of the call
             _require(before)
             start, end = start + 1, end - 1
@@ -178,23 +196,27 @@ class Source:
         assert isinstance(node.func, ast.Attribute)
         return node.func.value
 
-    def _convert(self, node: ast.AST, site: Site, path: Path, code: str) -> set[Edit]:
-        _require(site.has_torch or "torch." not in code)
+    def _convert(self, node: ast.AST, site: Site, path: Path) -> set[Edit]:
+        """One edit does the conversions of all rules, so that two never tangle."""
         whole, argument = path[:1], self._argument(node, site, path[0])
-        literal = isinstance(argument, (ast.Tuple, ast.List)) and argument.elts
-        if len(path) == 2 and literal:
+        literal = len(path) == 2 and isinstance(argument, (ast.Tuple, ast.List)) and argument.elts
+        asked = {(p, c) for _, p, c in site.requests if (p == path if literal else p[:1] == whole)}
+        codes = sorted({code for _, code in asked})
+        code = reduce(lambda inner, outer: outer.format(inner), codes)
+        _require({len(other) for other, _ in asked} == {len(path)} and not site.layer_writes)
+        _require(site.has_torch or "torch." not in code)
+        if literal:
             _require(not any(isinstance(item, ast.Starred) for item in literal))
-            _require(site.allows(path, code))
+            _require(all(site.allows(path, one) for one in codes))
             return self._wrap(literal[int(path[1])], code)
         if len(path) == 2:  # a state tuple behind one name
             items = [other for other in list(site.traits) if other[:-1] == whole]
-            _require(site.always(whole, TUPLE, NONE) and all(site.allows(i, code) for i in items))
+            _require(site.always(whole, TUPLE, NONE))
+            _require(all(site.allows(item, one) for item in items for one in codes))
             code = f"tuple({code.format('s')} for s in {{}})"
         else:
-            nones = sum(n for traits, n in site.traits[path].items() if NONE in traits)
-            affected = sum(n for traits, n in site.traits[path].items() if code not in traits)
-            _require(affected - nones == site.converted[path, code])
-            _require(not site.ever(path, PACKED) or re.search(r"\.(float|double|half|to)\(", code))
+            _require(all(site.allows(path, one, but=NONE) for one in codes))
+            _require(not site.ever(path, PACKED) or all(map(_ON_PACKED.search, codes)))
         _require(code.partition("(")[0] not in self._bound)  # a variable named list or tuple
         if site.ever(whole, NONE):
             _require(_is_plain_reference(argument))
@@ -254,8 +276,12 @@ class Source:
         while isinstance(target, ast.Subscript):
             target = target.value
         # If the statement also reads the tensor, it would save the clone and overwrite that.
+        # A comparison saves nothing, and a function may read it as a global.
         uses = [n for n in ast.walk(statement) if isinstance(n, ast.Name) and n.id == name]
-        _require(uses == [target])
+        _require([n for n in uses if not isinstance(self._parents[n], ast.Compare)] == [target])
+        first, last = _position(statement)[:2]
+        within = (other for at, other in siblings.items() if first <= (at[0] or 0) <= last)
+        _require(not any(other.runs_python for other in within))
         return self._line_before(statement, f"{name} = {name}.clone()")
 
     def _out_of_place(self, statement: ast.AugAssign, name: str) -> set[Edit]:

@@ -35,7 +35,8 @@ class PatchWriter:
         by_file: defaultdict[str, dict[Position, Site]] = defaultdict(dict)
         elsewhere = self._workers.collect()
         for (file, position), site in list(self._observer.sites.items()):
-            if any(key_of(place.code) in elsewhere for _, place in site.findings.values()):
+            compiled = any(position[0] in lines for lines in self._observer.compiled[file])
+            if compiled or any(key_of(at.code) in elsewhere for _, at in site.findings.values()):
                 site.uncertain.update(site.findings)
             by_file[file][position] = site
         patch, advice = b"", []
@@ -72,24 +73,24 @@ class PatchWriter:
         edits: set[Edit] = set()
         done = []
         try:
-            path = os.path.realpath(os.path.join(self._root, file))
-            relative = os.path.relpath(path, os.path.realpath(self._root))
+            relative = os.path.relpath(file, os.path.realpath(self._root))
             if owners[file] is not USER or relative.split(os.sep)[0] == os.pardir:
                 return b"", []
-            if not self._observer.complete or self._began < os.path.getmtime(path) <= time.time():
+            if not self._observer.complete or self._began < os.path.getmtime(file) <= time.time():
                 return b"", []  # some executions went unseen, or this is not the text that ran
-            with open(path, "rb") as opened:
+            with open(file, "rb") as opened:
                 old = opened.read()
             encoding = tokenize.detect_encoding(io.BytesIO(old).readline)[0]
             source = Source(old.decode(encoding))
             for at, rule in findings:
                 try:
-                    edits |= source.edits(at, sites[at], rule, sites)
-                except Uncertain:
+                    more = edits | source.edits(at, sites[at], rule, sites)
+                    compile(source.apply(more), file, "exec", dont_inherit=True)
+                except (Uncertain, SyntaxError):
                     continue
+                edits = more
                 done.append((at, rule))
             new = source.apply(edits).encode(encoding)
-            compile(new, file, "exec", dont_inherit=True)
         except (OSError, SyntaxError, ValueError):
             return b"", []
         return b"".join(_unified(relative.replace(os.sep, "/"), old, new)), done

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
@@ -28,6 +31,7 @@ Position = tuple[Any, ...]  # first line, last line, first column, last column
 Path = tuple[int | str, ...]  # an argument (from the end, or by keyword), then an item of it
 NONE, TUPLE, PACKED, DTYPE, ALLOCATED = "None", "tuple", "packed", "dtype", "allocated"
 FUNCTIONAL = "functional"  # one with inplace=, of which only the first argument is recorded
+_real = cache(os.path.realpath)  # one file can be imported under two spellings of its path
 
 
 class Site:
@@ -45,11 +49,13 @@ class Site:
         self.findings: dict[str, tuple[Finding, Place]] = {}  # by rule
         self.requests: set[tuple[str, Path, str]] = set()  # rule, argument, edit
         self.uncertain: set[str] = set()  # rules for which no edit would do
+        self.runs_python = False  # it calls code that is not torch's
+        self.layer_writes = False  # a layer that it calls writes to one of the arguments
         self.has_torch = True  # is `torch` a global name there
 
-    def allows(self, path: Path, code: str) -> bool:
+    def allows(self, path: Path, code: str, but: str = "") -> bool:
         """Did every execution either get this very repair, or have no need of it?"""
-        affected = sum(n for traits, n in self.traits[path].items() if code not in traits)
+        affected = sum(n for traits, n in self.traits[path].items() if not traits & {code, but})
         return affected == self.converted[path, code]
 
     def always(self, path: Path, *wanted: str) -> bool:
@@ -79,6 +85,13 @@ def _traits(value: Any) -> frozenset[str]:
     return frozenset(traits)
 
 
+def _memory(value: Any) -> object:
+    """Equal for a contiguous tensor and each reshaped view of all of it."""
+    if not (isinstance(value, Tensor) and _internals.has_own_memory(value)):
+        return None
+    return (value.data_ptr(), value.numel(), value.dtype) if value.is_contiguous() else id(value)
+
+
 def _paths(args: Args, kwargs: Kwargs) -> Iterator[tuple[Path, Any]]:
     keyed: list[Any] = [*zip(range(-len(args), 0), args, strict=True), *kwargs.items()]
     for key, value in keyed:
@@ -96,9 +109,11 @@ class Observer:
     def __init__(self) -> None:
         self.sites: defaultdict[tuple[str, Position], Site] = defaultdict(Site)
         # By user frame, where each object stands among the arguments of the call it is making.
-        self._current: dict[int, dict[int, list[tuple[Path, frozenset[str]]]]] = {}
+        self._current: dict[int, dict[object, list[tuple[Path, frozenset[str]]]]] = {}
         self._aliases = aliases.Search()
         self.complete = True
+        # The functions that were compiled or scripted, and so ran where no hook sees them.
+        self.compiled: defaultdict[str, set[range]] = defaultdict(set)
 
     def start(self) -> None:
         threading.setprofile(self._event)
@@ -119,12 +134,13 @@ class Observer:
         return self._trace if owners[frame.f_code.co_filename] is USER else None
 
     def _site(self, code: CodeType, offset: int) -> Site:
-        return self.sites[code.co_filename, _position(code, max(offset, 0))]
+        return self.sites[_real(code.co_filename), _position(code, max(offset, 0))]
 
     def _event(self, frame: FrameType, event: str, _: Any) -> None:
         if event == "c_call" and owners[frame.f_code.co_filename] is USER:
             self._site(frame.f_code, frame.f_lasti).callees.add("")
         elif event == "call" and (caller := frame.f_back) is not None:
+            self._note_other_code(frame, caller)
             guard = guards_by_code.get(id(frame.f_code))
             writes = guard is not None and guard.row.writes
             if writes or owners[caller.f_code.co_filename] is USER:
@@ -133,6 +149,20 @@ class Observer:
                         self._entered(frame, caller, writes)
                 except Exception:  # an execution that was not understood permits no edit
                     self._site(caller.f_code, caller.f_lasti).callees.add("")
+
+    def _note_other_code(self, frame: FrameType, caller: FrameType) -> None:
+        code = frame.f_code
+        if parameter := _internals.SOURCE_READERS.get(code.co_qualname):
+            read = inspect.unwrap(frame.f_locals.get(parameter))  # type: ignore[arg-type]
+            if isinstance(read := getattr(read, "__code__", read), CodeType):
+                last = max(line or 0 for _, _, line in read.co_lines())
+                self.compiled[_real(read.co_filename)].add(range(read.co_firstlineno, last + 1))
+        elif owners[code.co_filename] is MACHINERY or code.co_filename == "<string>":
+            return  # the latter is how our named tuples are made
+        elif user := _calling_user(caller):
+            self._site(user.f_code, user.f_lasti).runs_python = True
+            if code.co_name == "forward":  # it may use the argument before a later layer fails
+                self._current.pop(id(user), None)
 
     def _entered(self, frame: FrameType, caller: FrameType, writes: bool) -> None:
         if owners[caller.f_code.co_filename] is USER:
@@ -143,6 +173,9 @@ class Observer:
             site = self._site(user.f_code, user.f_lasti)
             verdict = self._aliases.verdict(site, target, user, paths[0][0]) if paths else None
             site.writes.add(verdict)
+            site.layer_writes |= "layer" in site.callees and _memory(target) in self._current.get(
+                id(user), ()
+            )
 
     def _called(self, frame: FrameType, user: FrameType) -> None:
         code, site = frame.f_code, self._site(user.f_code, user.f_lasti)
@@ -168,6 +201,8 @@ class Observer:
             traits = _traits(value)
             site.traits[path][traits] += 1
             where[id(value.data if PACKED in traits else value)].append((path, traits))
+            if isinstance(_memory(value), tuple):
+                where[_memory(value)].append((path, traits))
 
     def found(
         self, rule: str, action: str, finding: Finding, place: Place, call: Call | None
@@ -189,8 +224,9 @@ class Observer:
             site.uncertain.add(rule)
         user = _calling_user(call.caller) if call else None
         where = self._current.get(id(user), {})
-        for old, code in {(id(change.old), change.code) for change in repair.changes}:
-            paths = where.get(old, [])
+        for _, old, _, code in {(id(c.old), c.code): c for c in repair.changes}.values():
+            # In Sequential(Flatten(), Linear()), what is converted is a view of the argument.
+            paths = where.get(id(old)) or where.get(_memory(old), [])
             # One tensor in two arguments was converted once; two conversions could differ.
             if len({path[0] for path, _ in paths}) != 1:
                 site.uncertain.add(rule)

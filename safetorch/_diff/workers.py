@@ -14,7 +14,7 @@ from safetorch._place import USER, owners
 
 
 def key_of(code: CodeType) -> str:
-    return json.dumps([code.co_filename, code.co_firstlineno, code.co_qualname])
+    return json.dumps([os.path.realpath(code.co_filename), code.co_firstlineno, code.co_qualname])
 
 
 class Workers:
