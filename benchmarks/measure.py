@@ -4,6 +4,7 @@ import compileall
 import contextlib
 import gc
 import itertools
+import os
 import random
 import statistics
 import subprocess
@@ -17,6 +18,7 @@ from safetorch._rules import storage
 from safetorch._switch import PATCH
 
 SAMPLE_SECONDS = 0.008
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler logs each start and stop
 
 
 def skip_heap_search():
@@ -113,9 +115,10 @@ def measure(workload, device, rounds):
         names = [name for name in ways if name not in others or number < 5]
         for name in order.sample(names, len(names)):
             context, step = ways[name]
-            with context():
+            with safetorch.patch():  # patching empties caches, so it precedes every variant
                 gc.collect(1)
-                seconds(step, count, device)  # patching empties Python's and the CPU's caches
+            with context():
+                seconds(step, 2 * count if once < 0.005 else 1, device)
                 times[name] = seconds(step, count, device)
         plain_times.append(times["plain"])
         for name, taken in times.items():

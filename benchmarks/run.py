@@ -80,6 +80,7 @@ def plot(results, path):
     axes.set_yticks(range(len(steps)), [work["name"] for work in steps])
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel(f"time of a training step, plain torch = 1 ({results['device']})")
+    axes.margins(x=0.08)
     axes.invert_yaxis()
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)
