@@ -24,7 +24,9 @@ def note_import(importer: FrameType | None) -> None:
         return
     code, names = importer.f_code, importer.f_globals
     module = names.get("__name__", "")
-    if "torch" in code.co_names and getattr(sys.modules.get(module), "__dict__", None) is names:
+    if module.startswith("safetorch.") or "torch" not in code.co_names:
+        return
+    if getattr(sys.modules.get(module), "__dict__", None) is names:
         steps = (step for step in dis.get_instructions(code) if step.offset >= importer.f_lasti)
         if [step.argval for step, _ in zip(steps, range(2), strict=False)] == [
             "safetorch",
