@@ -46,6 +46,11 @@ ones = torch.ones
         (lambda: ones(1).masked_fill(ones(1).requires_grad_(), 0), "mask-dtype", "requires grad"),
         (lambda: F.multilabel_margin_loss(ones(1, 2), ones(1, 2)), "target-dtype", "soft_margin"),
         (lambda: F.cross_entropy(ones(2, 1), torch.zeros(2)), "target-dtype", "one class"),
+        (
+            lambda: F.ctc_loss(ones(3, 1, 2), ones(1, 1).long(), ones(1), ones(1)),
+            "target-dtype",
+            "relative",
+        ),
         (lambda: torch.stack([ones(1), None]), "stack-items", ".grad None"),
         (lambda: ones(3).gather(0, torch.tensor([7.0])), "index-range", "from 0 to 2"),
         (lambda: ones(2).masked_fill(torch.tensor([0, -1e9]), 0), "mask-dtype", "neither"),

@@ -207,7 +207,7 @@ repaired(
 repaired(
     "ctc_loss",
     "target-dtype",
-    lambda f, ok: f(torch.rand(3, 1, 2), whole(True, [[1]]), whole(ok, [3]), whole(ok, [1])),
+    lambda f, ok: f(torch.rand(3, 1, 2), whole(True, [[1]]), whole(ok, [3]), whole(True, [1])),
 )
 repaired(
     "binary_cross_entropy binary_cross_entropy_with_logits kl_div",

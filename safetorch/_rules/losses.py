@@ -60,7 +60,11 @@ def _integer_probabilities(call: Call, logits: Tensor, target: Tensor) -> Findin
 def sequence_lengths(call: Call) -> Finding | None:
     lengths = call.tensors("input_lengths", "target_lengths")
     wrong = [(name, tensor) for name, tensor in lengths if not is_integer(tensor)]
-    return cast_or_explain(call, wrong, torch.int64, "lengths must be integers")
+    refused = None
+    if any((tensor <= 1).all() for _, tensor in wrong):
+        fix = "multiply relative lengths by the padded length, round them, and pass .long()"
+        refused = "none is above 1, so they may be fractions of the padded length", fix
+    return cast_or_explain(call, wrong, torch.int64, "lengths must be integers", refused)
 
 
 @rule("target-dtype", DTYPE_ERRORS)
