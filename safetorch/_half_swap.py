@@ -6,6 +6,7 @@ import atexit
 import dis
 import sys
 import warnings
+from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -28,10 +29,7 @@ def note_import(importer: FrameType | None) -> None:
         return
     if getattr(sys.modules.get(module), "__dict__", None) is names:
         steps = (step for step in dis.get_instructions(code) if step.offset >= importer.f_lasti)
-        if [step.argval for step, _ in zip(steps, range(2), strict=False)] == [
-            "safetorch",
-            "torch",
-        ]:
+        if [step.argval for step in islice(steps, 2)] == ["safetorch", "torch"]:
             _swaps[module] = code.co_filename, importer.f_lineno
 
 

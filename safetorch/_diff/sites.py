@@ -201,8 +201,8 @@ class Observer:
             traits = _traits(value)
             site.traits[path][traits] += 1
             where[id(value.data if PACKED in traits else value)].append((path, traits))
-            if isinstance(_memory(value), tuple):
-                where[_memory(value)].append((path, traits))
+            if isinstance(memory := _memory(value), tuple):
+                where[memory].append((path, traits))
 
     def found(
         self, rule: str, action: str, finding: Finding, place: Place, call: Call | None
