@@ -55,7 +55,7 @@ from safetorch._rules import (
     view_copy,
     windows,
 )
-from safetorch._tracking import bounds, history, marks, meetings, writes
+from safetorch._tracking import bounds, cuts, history, marks, meetings, writes
 from safetorch._tracking.restore import before_backward, meets_a_later_history
 
 Rules = tuple[Rule, ...]
@@ -171,12 +171,8 @@ _BACKWARD = (
 
 
 # Functions and not lambdas, which would stay in dynamo's sight.
-def _crosses_a_cut(args: Args) -> object:
-    return args[4] and marks.cut_between(args[0], args[4])
-
-
-def _passes_a_cut(args: Args) -> object:
-    return (marks.cut_at_steps or marks.after_cuts) and marks.cut_passed_by(args[0], args[4])
+def _differs_for_a_cut(args: Args) -> object:
+    return (args[4] or cuts.live or marks.cut_at_steps) and state.after_a_detach(args[0], args[4])
 
 
 def _sums_otherwise(args: Args) -> object:
@@ -186,8 +182,7 @@ def _sums_otherwise(args: Args) -> object:
 # torch would go on in silence where a repair has left a gradient's way other than the fix's.
 _BEFORE_BACKWARD = unless(
     before_backward,
-    (_crosses_a_cut, state.gradient_across),
-    (_passes_a_cut, state.gradient_around),
+    (_differs_for_a_cut, state.differs),
     (_sums_otherwise, view_copy.gradients_meet),
     (meets_a_later_history, overwritten.recomputed),
 )

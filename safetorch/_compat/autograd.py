@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from itertools import takewhile
 from operator import methodcaller
-from traceback import walk_stack
 from types import CodeType, FunctionType, ModuleType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from safetorch._compat.bytecode import by_identity, listing, received
+from safetorch._compat.bytecode import listing, received
 from safetorch._compat.lookup import RUN_BACKWARD, find, is_from_torch
 
 Node = Any  # a node of the autograd graph; its classes are made at run time
@@ -34,14 +33,28 @@ def in_backward() -> bool:
     return _graph_task_id() != -1
 
 
-def running_backward() -> tuple[Any, Any]:
-    """Its outputs and its inputs. A device's nodes run on another thread than its call."""
-    for top in (sys._getframe(), *sys._current_frames().values()):
-        for frame, _ in walk_stack(top):
-            if frame.f_code.co_name == RUN_BACKWARD.partition(":")[2]:
-                args, _ = received(frame)
-                return args[0], args[4]
-    return (), ()
+class Run(NamedTuple):
+    outputs: Any
+    inputs: Any
+    keeps_graph: bool
+    accumulates: bool  # into .grad, as autograd.grad does not
+
+
+def _run_around(frame: Any) -> Run | None:
+    name = RUN_BACKWARD.partition(":")[2]
+    while frame is not None and frame.f_code.co_name != name:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    args, kwargs = received(frame)
+    return Run(args[0], args[4], args[2], bool(kwargs.get("accumulate_grad")))
+
+
+def running_backward() -> Run | None:
+    """For a hook: the call that has started it. A device's nodes run on another thread."""
+    return _run_around(sys._getframe()) or next(
+        filter(None, map(_run_around, sys._current_frames().values())), None
+    )
 
 
 def in_custom_forward() -> bool:
@@ -207,7 +220,6 @@ def squeezed_shape(node: Any) -> tuple[int, ...]:
     return tuple(node._saved_self_sym_sizes) if node.name() == "SqueezeBackward0" else ()
 
 
-@by_identity
 def reads_saved_slots(code: CodeType) -> bool:
     """A node's _raw_saved_* attributes give its tensors without torch's version check."""
     return any(name.startswith("_raw_saved_") for name in code.co_names)

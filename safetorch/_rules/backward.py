@@ -19,8 +19,9 @@ from safetorch._core.templates import told
 from safetorch._core.tensors import shape, tensors_in
 from safetorch._source.models import carries, computes_loss, uses_in_forward
 from safetorch._source.values import is_a
-from safetorch._tracking import graph, history, marks
+from safetorch._tracking import graph, history
 from safetorch._tracking.history import Backward
+from safetorch._tracking.objections import refusals
 
 
 @rule("second-backward", r"backward through the graph a second time")
@@ -37,7 +38,7 @@ def second_time(op: Operation) -> Finding:
     notes += [f"or by the one at {place}" for place in list(places)[1:3]]
     numbers = {sequence_number(node) for node in old}
     spent_losses = {backward.root_number for backward in earlier} & numbers
-    if refusal := marks.refusals(nodes):
+    if refusal := refusals(nodes):
         notes += refusal
         fix = (
             "detach the carried state before anything fresh is mixed into it; if two losses share"

@@ -23,8 +23,9 @@ from safetorch._core.switch import PATCH
 from safetorch._core.tensors import lies_in, shape, share_storage
 from safetorch._rules.backward import carriers_of
 from safetorch._source.values import is_a
-from safetorch._tracking import graph, history, journal, marks, runs
+from safetorch._tracking import graph, history, journal, runs
 from safetorch._tracking.journal import Write
+from safetorch._tracking.objections import refusals
 from safetorch._tracking.restore import NAME, REPAIR, SECOND_ORDER, SEEN_WHILE_LENT
 from safetorch._tracking.timeline import STRANGER, Outdated, Timelines, outdated_in
 from safetorch._tracking.write_advice import copy_for_saver, finding_for
@@ -116,7 +117,8 @@ def _without_history(op: Operation, item: Outdated) -> Finding:
         f"the parameter{_holder(op, item.tensor)} was changed, as by optimizer.step(), between a"
         " forward pass and this backward"
     )
-    return Finding(what, _FORWARD_AGAIN, [_NOT_LATER, _NO_HISTORY])
+    refused = refusals(graph.walk(graph.roots_of(op.get("outputs"))))
+    return Finding(what, _FORWARD_AGAIN, [*(refused or [_NOT_LATER]), _NO_HISTORY])
 
 
 def _step_that_changed(item: Outdated | None, size: list[int], version: int) -> history.Step | None:
@@ -146,7 +148,7 @@ def _stepped_at(place: Place, op: Operation) -> Finding:
     nodes = list(graph.walk(roots))
     kept = (path for path, _, layer in carriers_of(op, {*nodes} - {*roots}) if layer is not None)
     notes += [f"its graph runs through `{path}`, which the model keeps" for path in islice(kept, 2)]
-    notes += marks.refusals(nodes)
+    notes += refusals(nodes)
     joint = (
         "; if both losses should train these weights in one update, drop this step, and take one"
         " after the last backward"

@@ -11,31 +11,18 @@ from safetorch._compat.bytecode import parameters
 from safetorch._core.finding import Change, Finding, Repair
 from safetorch._core.operand import Operand, Unknown
 from safetorch._core.operation import Operation
-from safetorch._core.place import USER, Place, owners
+from safetorch._core.place import Place
 from safetorch._core.row import rule
 from safetorch._core.switch import PATCH
 from safetorch._core.tensors import tensors_in
 from safetorch._engine.outcome import settle
-from safetorch._source.liveness import (
-    asks_for_some_gradients,
-    assigned_on,
-    called_on,
-    is_copied,
-    is_last_assigned_here,
-    is_reset_below,
-)
-from safetorch._source.models import code_in_sight
-from safetorch._source.values import Scope, takes_items
-from safetorch._tracking import graph, history, marks
+from safetorch._source.liveness import called_on, is_copied, is_last_assigned_here, is_reset_below
+from safetorch._source.sight import asks_for_some_gradients, is_in_sight, may_want_a_gradient
+from safetorch._source.values import takes_items
+from safetorch._tracking import cuts, graph, marks
+from safetorch._tracking.objections import objection
 
 _START = r"|None|(?!.* if )[\w.([]*(zeros|ones|rand|init)\w*\(.*"  # a sequence's first state
-
-
-_IN_MID_SEQUENCE = Finding(
-    "this layer's weights were written between two of its calls, with no backward before that",
-    "move that write out of the sequence, to before its first call or after its backward; if it is"
-    " a training step, detach the state after it",
-)
 
 
 def _is_remade(op: Operation, one: Operand) -> bool:
@@ -64,43 +51,58 @@ def _detach(op: Operation, one: Operand) -> str:
     return f"replace the state behind {one:name} with its .detach(), where it is kept between steps"
 
 
-@rule("stale-state", None)
-def gradient_across(op: Operation) -> Finding | None:
-    cut = marks.cut_between(op.get("outputs"), op.get("inputs"))
-    return cut and Finding(
-        "this asks for the gradient of an RNN state from an earlier step, which was detached",
-        "before that call, write state = state.detach().requires_grad_(), and ask for its gradient",
-        [f"it was detached at {cut.with_source()}"],
+def _refusal(what: str, fix: str, cut: Place | None) -> Finding | None:
+    return cut and Finding(what, fix, [f"it was detached at {cut.with_source()}"])
+
+
+def after_a_detach(outputs: Any, inputs: Any) -> Finding | None:
+    """How this backward would differ from the fix's, or from one that torch could have made."""
+    return (
+        _refusal(
+            "this asks for the gradient of an RNN state from an earlier step, which was detached",
+            "before that call, write state = state.detach().requires_grad_(), and ask for its"
+            " gradient",
+            cuts.crossed(outputs, inputs) if inputs else None,
+        )
+        or _refusal(
+            "this gradient, for just some weights, could have gone on through an RNN state from an"
+            " earlier step, which was detached",
+            "if it should stop there, detach the state after each update of its weights; if it"
+            " should go on, make that call under safetorch.off('stale-state')",
+            cuts.needless(outputs, inputs) if inputs else None,
+        )
+        or _refusal(
+            "this loss also uses an RNN state from an earlier step, which was detached for the"
+            " layer alone",
+            "after each update of its weights, replace the state with its .detach()",
+            cuts.passed_by(outputs, inputs),
+        )
+        or _refusal(
+            "an RNN state from an earlier step was detached for the layer, and its .data has been"
+            " replaced since",
+            "after each training step, replace the state with its .detach(); and leave its .data"
+            " alone until the backward",
+            cuts.moved(outputs),
+        )
     )
 
 
-def _passed_by(outputs: Any, inputs: Any) -> Finding | None:
-    cut = marks.cut_passed_by(outputs, inputs)
-    return cut and Finding(
-        "this loss also uses an RNN state from an earlier step, which was detached for the layer"
-        " alone",
-        "after each update of its weights, replace the state with its .detach()",
-        [f"it was detached at {cut.with_source()}"],
-    )
-
-
 @rule("stale-state", None)
-def gradient_around(op: Operation) -> Finding | None:
-    return _passed_by(op.get("outputs"), op.get("inputs"))
+def differs(op: Operation) -> Finding | None:
+    return after_a_detach(op.get("outputs"), op.get("inputs"))
 
 
-def _after_a_kept_graph(place: Place, kept: list[marks.Mark], result: Any) -> Any:
+def _watched(cut: cuts.Cut, result: Any) -> Any:
     """The swap has no guard on backward, so a hook on the call's nodes stands in for that."""
-    is_early = any(mark.is_unspent for mark in kept)
+    place = cut.place
 
     def before_node(gradients: Any) -> None:
-        outputs, inputs = running_backward()
-        finding = _passed_by(outputs, inputs)
-        finding = _IN_MID_SEQUENCE if is_early and history.is_for_weights(inputs) else finding
+        run = running_backward()
+        finding = run and after_a_detach(run.outputs, run.inputs)
         if finding and (outcome := settle("stale-state", finding, place)):
             outcome()
 
-    for node in marks.note_cut(place, kept, result):
+    for node in cut.attach(result):
         if not PATCH.on:
             node.register_prehook(before_node)
     return result
@@ -113,43 +115,39 @@ def _is_called_on(op: Operation, part: Tensor, *methods: str) -> bool:
 
 
 def _objection(op: Operation, part: Tensor, origins: Any, learns: bool) -> str | None:
-    users = [frame for frame in op.scene.frames if owners[frame.f_code.co_filename] is USER]
-    if not PATCH.on and _is_called_on(op, part, "requires_grad_"):  # the swap guards no method
-        marks.note_wanted((part,), {})
+    frames = op.scene.frames
+    # The swap guards no method, and so cannot see which tensor that is called on.
+    if not PATCH.on and may_want_a_gradient(frames):
+        return "requires_grad_() may ask for its own gradient: write .detach().requires_grad_()"
     if _is_called_on(op, part, "retain_grad", "register_hook"):
         return "its own gradient is asked for: write .detach().requires_grad_()"
-    # After the fix the layer saves this very tensor, and meets whatever its .data becomes.
-    if any(Scope(f)[owner] is part for f in users for owner in assigned_on(f.f_code, "data")):
-        return "an alias would miss its new .data"
-    asks = any(map(asks_for_some_gradients, code_in_sight(users)))
     values = (value for _, value in op.scene.variables())
-    return marks.objection(part, origins, learns, values, asks)
+    return objection(part, origins, learns, values, is_in_sight(frames, asks_for_some_gradients))
 
 
 @rule("stale-state", None)
 def stale(op: Operation) -> Finding | None:
     layer, state = op.get("self"), op.get("hx")
     if in_recomputation():  # a new verdict could differ, and would mix up the saved tensors
-        cuts = (
+        olds = (
             one for one in tensors_in(state) if one.grad_fn and marks.was_cut(one.grad_fn, layer)
         )
-        again = [Change("hx", one, Tensor.detach, "") for one in cuts]
+        again = [Change("hx", one, Tensor.detach, "") for one in olds]
         return Finding("", "", repair=Repair("", again, is_replay=True))
     names, changes, reasons = [], [], set()
-    kept: list[marks.Mark] = []
+    cut = cuts.Cut(op.scene.place)
     for name, part in zip("hc", tensors_in(state), strict=False):
         if part.grad_fn is None:
             continue
         origins, learns, _ = marks.trace(part.grad_fn, layer)
         if not origins:
             continue
-        if objection := _objection(op, part, origins, learns):
-            origins[0][0].refused = op.scene.place, objection
+        if why_not := _objection(op, part, origins, learns):
+            origins[0][0].refused = op.scene.place, why_not
         else:
             names.append(name)
-            kept += [mark for mark, why in origins if why != graph.FREED]
-            cut = partial(marks.cut, op.scene.place, kept)
-            changes.append(Change("hx", part, cut, "{}.detach()"))
+            cut.kept += [mark for mark, why in origins if why != graph.FREED]
+            changes.append(Change("hx", part, cut.detach, "{}.detach()"))
             reasons |= {why for _, why in origins}
     if not changes:
         return None
@@ -176,7 +174,6 @@ def stale(op: Operation) -> Finding | None:
     if target and is_reset_below(frame.f_code, frame.f_lasti, target[1].lstrip(".")):
         when += ", unless it is None"
     did = f"detached {' and '.join(names)}, so gradients stop at the batch boundary"
-    finish = partial(_after_a_kept_graph, op.scene.place, kept) if kept else None
     return Finding(
         f"{op.title} was given {op['hx']:name} from an earlier training step",
         f"after each {when}, {fix}",
@@ -185,6 +182,6 @@ def stale(op: Operation) -> Finding | None:
             "a detach assumes that this batch continues the last; for independent sequences, reset"
             " the state to zeros or None instead",
         ],
-        Repair(did, changes, finish),
+        Repair(did, changes, partial(_watched, cut)),
         kind=op.scene.error_to_come,
     )

@@ -10,8 +10,10 @@ from safetorch._compat.memory import as_reshaped, has_own_memory, unobserved
 from safetorch._compat.tracing import is_capturing
 from safetorch._core.finding import Change, Finding, Repair
 from safetorch._core.operation import Operation
+from safetorch._core.place import USER, owners
 from safetorch._core.row import Args, Followup, Kwargs, rule
 from safetorch._core.tensors import PLAIN, Proxy, shape
+from safetorch._source.sight import is_in_sight, tests_exact_type
 from safetorch._source.values import is_a
 from safetorch._tracking import copies, marks, meetings
 
@@ -38,6 +40,10 @@ def forbidden_view(op: Operation) -> Finding | None:
     watchable = type(source) in PLAIN and has_own_memory(source) and not in_forward_ad()
     if not watchable or is_capturing(source):
         return Finding(what, fix, notes)
+    own = [one for one in op.scene.frames if owners[one.f_code.co_filename] is USER]
+    if is_in_sight(own, tests_exact_type):
+        why = "not repaired: the code tests a tensor's exact type, and a watched copy is a subclass"
+        return Finding(what, fix, [*notes, why])
     place, made = op.scene.place, []
 
     def copy(old: Tensor) -> Tensor:

@@ -20,7 +20,6 @@ from safetorch._source.expressions import (
 
 RESHAPING = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_")
 REPLACING = ("resize_", "resize_as_", "set_", "as_strided_")
-_SEES_ALL = {"locals", "globals", "vars", "eval", "exec", "_getframe", "currentframe", "f_locals"}
 # Looks at a tensor that read no values. A method that is not called at once would hold it.
 _GLANCES = {
     "LOAD_ATTR": ("shape", "ndim", "dtype", "device"),
@@ -48,13 +47,13 @@ def is_read_after(code: CodeType, offset: int, name: str, reshaped: bool) -> boo
         following = {*steps.after(at), *handlers} - seen
         seen |= following
         queue += following
-    if code.co_flags & CO_OPTIMIZED:
-        return not _SEES_ALL.isdisjoint(code.co_names)
-    names = {*code.co_names, *read_in_functions(code)}
-    texts = (one for one in code.co_consts if type(one) is str)
-    is_looked_up = {"globals", "__main__"} & names or {"sys", "modules"} <= names
-    is_looked_up = bool(is_looked_up) or any("from __main__" in text for text in texts)
-    return is_looked_up or not _SEES_ALL.isdisjoint(code.co_names)
+    return calls_builtin(code, "locals", "vars", "eval", "exec")
+
+
+def calls_builtin(code: CodeType, *names: str) -> bool:
+    """By its bare name, unlike model.eval()."""
+    steps = listing(code).steps if {*names} & {*code.co_names} else ()
+    return any(step.op == "LOAD" and step.value in names for step in steps)
 
 
 @by_identity
@@ -93,24 +92,6 @@ def called_on(code: CodeType, method: str) -> list[str]:
 
 
 @by_identity
-def asks_for_some_gradients(code: CodeType) -> bool:
-    """Does it call autograd.grad, or backward with inputs?"""
-    acts = program(code).acts.values() if {"grad", "backward"} & {*code.co_names} else ()
-    calls = ((getattr(act.callee, "attr", getattr(act.callee, "id", "")), act) for act in acts)
-    return any(
-        name == "grad" or (name == "backward" and "inputs" in act.keywords) for name, act in calls
-    )
-
-
-@by_identity
-def assigned_on(code: CodeType, name: str) -> list[Expression]:
-    """The expressions whose attribute of this name is assigned."""
-    acts = program(code).acts.values() if name in code.co_names else ()
-    stores = (act.operands for act in acts if act.name == "__setattr__")
-    return [owner for owner, attribute, _ in stores if attribute.value == name]
-
-
-@by_identity
 def is_argument(code: CodeType, offset: int, name: str, always: bool) -> bool:
     """Does this name still hold what the caller passed: always, or in a loop's first round?"""
     steps = program(code)
@@ -119,14 +100,6 @@ def is_argument(code: CodeType, offset: int, name: str, always: bool) -> bool:
     end = max((one.offset for one in jumps if (one.target or math.inf) <= here), default=here)
     is_passed = name in parameters(code) + bundles(code)
     return is_passed and all(steps.listing.steps[one].offset > end for one in stores)
-
-
-@by_identity
-def may_reshape(code: CodeType) -> bool:
-    """Does it change a shape in place, which even a glance at an alias would show?"""
-    has_out = any(type(names) is tuple and "out" in names for names in code.co_consts)
-    named = {*RESHAPING, *REPLACING, "swap_tensors"}.intersection(code.co_names)
-    return has_out or bool(named or assigned_on(code, "data"))
 
 
 def kept_for_assignment(code: CodeType, offset: int) -> list[Expression]:

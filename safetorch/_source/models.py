@@ -14,7 +14,6 @@ from safetorch._core.operand import Unknown
 from safetorch._core.place import MACHINERY, USER, Place, owners
 from safetorch._source.expressions import Expression, program
 from safetorch._source.flow import Flow
-from safetorch._source.liveness import callees
 from safetorch._source.values import Scope, attribute, is_a
 
 _REGISTERS = ("register_buffer", "register_parameter", "add_module")
@@ -92,7 +91,7 @@ def calls_on_tensors(
         yield from {step.span[0]: Place(code, step.offset) for step in steps}.values()
 
 
-def _functions_beside(frames: Iterable[FrameType]) -> list[FunctionType]:
+def functions_beside(frames: Iterable[FrameType]) -> list[FunctionType]:
     """Those that the files of these frames define or import, methods too."""
     files = {id(frame.f_globals): frame.f_globals for frame in frames}
     nearby = [one for names in files.values() for one in islice(dict.values(names), 500)]
@@ -100,20 +99,10 @@ def _functions_beside(frames: Iterable[FrameType]) -> list[FunctionType]:
     return [one for one in (*nearby, *_functions(kinds)) if type(one) is FunctionType]
 
 
-def code_in_sight(frames: list[FrameType]) -> list[CodeType]:
-    """The code that is running in these frames, and the user's functions that it calls by name."""
-    codes, beside = [frame.f_code for frame in frames], _functions_beside(frames)
-    helpers = {f.__name__: f.__code__ for f in beside if owners[f.__code__.co_filename] is USER}
-    for code in codes:
-        names = (getattr(one, "attr", getattr(one, "id", "")) for one in callees(code))
-        codes += [helpers.pop(name) for name in names if name in helpers]
-    return codes
-
-
 def _writers(owner: Any, name: str, running: Sequence[Scope]) -> Iterable[Flow]:
     """The user's functions that name an attribute: running ones, their files', and its owner's."""
     own = (one.frame for one in running if owners[one.frame.f_code.co_filename] is USER)
-    bound = [(one, None) for one in _functions_beside(own)]
+    bound = [(one, None) for one in functions_beside(own)]
     bound += [(one, owner) for one in _functions(type(owner).__mro__)]
 
     def names_it(code: CodeType) -> bool:

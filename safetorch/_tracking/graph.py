@@ -82,8 +82,8 @@ def holds_saved(node: Node, since: int) -> bool:
     return False
 
 
-def spares_a_leaf(roots: list[Node], since: int, state: str) -> bool:
-    """Has a leaf no node in this state between it and the roots? Its gradient can still be had."""
+def spared_leaves(roots: list[Node], since: int, state: str) -> set[Node]:
+    """Those with no node in this state between them and the roots: their gradients can be had."""
     queue, blocked, leaves = list(roots), [], set()
     seen = set(queue)
     for node in queue:
@@ -99,7 +99,7 @@ def spares_a_leaf(roots: list[Node], since: int, state: str) -> bool:
             queue += children
     for node in walk(blocked, since) if leaves else ():
         leaves.difference_update(child for child, _ in node.next_functions)
-    return bool(leaves)
+    return leaves
 
 
 def condition(node: autograd.Node) -> str | None:

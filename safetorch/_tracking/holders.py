@@ -16,18 +16,18 @@ import inspect
 import sys
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from safetorch._compat.autograd import reads_saved_slots
 from safetorch._compat.bytecode import bundles, variables
+from safetorch._compat.layers import parameters_in
 from safetorch._compat.memory import (
-    WAYS_TO_BASE,
     address,
     has_gradient_state,
     has_hooks,
@@ -36,21 +36,30 @@ from safetorch._compat.memory import (
     storage_holders,
     use_count,
 )
-from safetorch._core.place import MACHINERY, PACKAGE, Place, caller, outwards, owners
-from safetorch._core.tensors import PLAIN, Geometry, items_of, lies_in, overlap, overlaps_itself
+from safetorch._core.place import MACHINERY, PACKAGE, USER, Place, caller, outwards, owners
+from safetorch._core.tensors import (
+    PLAIN,
+    Geometry,
+    items_of,
+    lies_in,
+    overlap,
+    overlaps_itself,
+    tensors_in,
+)
+from safetorch._source import sight
 from safetorch._source.expressions import Expression, act_at, way_to
 from safetorch._source.handlers import may_survive_an_error
 from safetorch._source.liveness import (
     is_argument,
     is_captured,
     is_read_after,
-    may_reshape,
     read_in_functions,
     rebinds,
     waiting,
     written_through,
 )
-from safetorch._source.values import Scope, has_setter, is_a, is_immutable, takes_items
+from safetorch._source.sight import is_in_sight
+from safetorch._source.values import Scope, attribute, has_setter, is_a, is_immutable, takes_items
 from safetorch._tracking.graph import is_hooked_view, saved_results
 from safetorch._tracking.heap import holder_of
 from safetorch._tracking.references import Variable, counts_vary, uncounted
@@ -98,21 +107,25 @@ def _waits(frame: FrameType, name: str) -> bool:
     return any(name in slot.names for slot in waiting(frame.f_code, frame.f_lasti))
 
 
-def _is_read(variable: Variable, reshaped: bool) -> bool:
+def _is_read(variable: Variable, inside: list[FrameType], reshaped: bool) -> bool:
+    """`inside` are its frame and those that it has led to."""
     frame, name = variable.frame, variable.name
     code, offset = frame.f_code, frame.f_lasti
     # A function may read a global or a closure's variable at any time, even during this call.
     is_global = not code.co_flags & inspect.CO_OPTIMIZED
     is_shared = name in read_in_functions(code) if is_global else is_captured(code, name)
+    is_shared = is_shared or is_in_sight(inside, sight.reads_frames)
     if _waits(frame, name) or (is_shared and owners[code.co_filename] is not MACHINERY):
         return True
     is_script = frame.f_globals.get("__name__") == "__main__" and "__file__" in frame.f_globals
     is_script = is_script and is_global and frame.f_locals is frame.f_globals  # and no class body
     if name in rebinds(code, offset) and not may_survive_an_error(frame):
         # In a notebook, the function that is called may come from another cell.
-        inner = takewhile(lambda one: one is not frame, outwards(caller()))
-        return is_global and not is_script and any(f.f_globals is frame.f_globals for f in inner)
-    return (is_global and not is_script) or is_read_after(code, offset, name, reshaped)
+        is_reachable = any(f.f_globals is frame.f_globals for f in inside[:-1])
+        return is_global and not is_script and is_reachable
+    if is_global and (not is_script or is_in_sight(inside, sight.reads_globals)):
+        return True
+    return is_read_after(code, offset, name, reshaped)
 
 
 def _written(scope: Scope, storage: torch.UntypedStorage, may_chain: bool) -> Expression:
@@ -209,12 +222,14 @@ def account_for(
     known |= {id(one): one for one in aliases.in_python}
     unfound, shared = unnamed - len(aliases.in_python), aliases.shared
     del aliases  # whose references would be counted
-    if any(reads_saved_slots(one.f_code) for one in _users(frames)):
-        return Account("code that reads a node's saved tensors directly", is_saved)
-    sees_base = any(WAYS_TO_BASE.intersection(f.f_code.co_names) for f in _users(frames))
+    if reader := _reader_in_code(frames, root):
+        return Account(reader, is_saved)
+    sees_base = is_in_sight(frames, sight.reaches_a_base)
     seeing = [t for t in known.values() if sees_base or overlap(Geometry.of(t), region)]
     if reader := _hidden_reader(target, operands, list(known.values()), seeing):
         return Account(reader, is_saved)
+    if (uses or unfound) and not root.requires_grad and _is_a_gradient(frames, root):
+        return Account("the tensor whose .grad it is", is_saved)
     # Such as the `y[0]` of `y[0][1] += 1`. If anything else holds one, that is a reader.
     passing = sum(
         address(t) not in named and root_of(t) is root and use_count(t) == 1 for t in seeing
@@ -226,6 +241,34 @@ def account_for(
     return Account(
         reader, is_saved, unnamed, named, searched, has_neighbour, uses, is_adopted, unfound, shared
     )
+
+
+def _reader_in_code(frames: list[FrameType], root: Tensor) -> str:
+    """Code that could tell the write from its fix, and holds no reference for that."""
+    if is_in_sight(frames, reads_saved_slots):
+        return "code that reads a node's saved tensors directly"
+    storage = root.untyped_storage()
+    taken = (Scope(f)[node] for f in _users(frames) for node in sight.addressed(f.f_code))
+    own = [frame for frame in frames if owners[frame.f_code.co_filename] is USER]
+    if any(lies_in(one, storage) for one in taken) or is_in_sight(own, sight.takes_an_address):
+        return "whatever keeps its id() or data_ptr()"
+    return ""
+
+
+def _is_a_gradient(frames: list[FrameType], root: Tensor) -> bool:
+    """A .grad is held as a saved tensor is, and its line may meet no backward to show which."""
+    if root.is_floating_point() or root.is_complex():
+        values = (value for frame in _users(frames) for value in variables(frame).values())
+        leaves = (one for value in values for one in _learners_in(value) if type(one) in PLAIN)
+        storage = root.untyped_storage()
+        return any(lies_in(attribute(one, "grad"), storage) for one in leaves if one.requires_grad)
+    return False
+
+
+def _learners_in(value: Any) -> Iterable[Tensor]:
+    if is_a(value, nn.Module):
+        return (weight for _, weight in parameters_in(value))
+    return islice(tensors_in(value, 1), _FEW)
 
 
 def _hidden_reader(
@@ -315,14 +358,15 @@ def _reader(
     if any(one.f_code.co_name == "__torch_function__" for one in frames[: frames.index(writer)]):
         return "a mode that it passes through, such as set_default_device's"
     name, container, kept = _own(writer, frames[: frames.index(writer)], storage)
-    reshapes = reshapes or any(may_reshape(f.f_code) for f in _users(frames))
+    reshapes = reshapes or is_in_sight(frames, sight.may_reshape)
     found = [v for v in found if any(v.tensor is one for one in seeing)]
     for variable in found:
         frame = variable.frame
         is_own = variable.name == name and (
             frame is writer or (container is frame.f_globals and frame.f_code.co_name == "<module>")
         )
-        if is_own and not _waits(frame, name) or not _is_read(variable, reshapes):
+        inside = frames[: frames.index(frame) + 1]
+        if is_own and not _waits(frame, name) or not _is_read(variable, inside, reshapes):
             continue
         if owners[frame.f_code.co_filename] is MACHINERY:
             return "a hook" if variable.bundle else f"torch's {frame.f_code.co_qualname}"

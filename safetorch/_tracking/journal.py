@@ -57,6 +57,7 @@ class Write:
     outside_graph: int | None = None  # the tensor written, if it needs no gradient
     account = Account()  # who else held the memory
     is_accounted_for = False
+    is_explained = False  # a backward has found all those holders in its graph
     through: Any = None  # the user's expression for the tensor, if a fix can assign to it
     is_entangled = False  # out of place, it would get another layout
     rounds_otherwise = False  # out of place

@@ -19,6 +19,7 @@ from safetorch._source.liveness import written_through
 from safetorch._tracking.by_owner import ByOwner
 
 DONE = object()  # the verdict on a run that needs no more attention
+CROWDED = "the write may be seen by one of its many views"
 _MOST_SITUATIONS = 4096
 _MOST_DOUBTFUL = 256  # runs of one line, each of which must be judged on its own
 
@@ -28,6 +29,7 @@ class _Runs:
         self.objection = ""  # how the fix would change one of them
         self.is_repaired = False
         self.doubtful = 0
+        self.unsearched = 0  # those with too many views to look for, until a backward finds them
         self.has_neighbour = False  # a view of other elements, which shares the write's history
         self.statements: dict[_Runs, str] = {}  # lines that call a layer just for its write
 
@@ -79,6 +81,14 @@ class Line:
 
     def note_neighbour(self) -> None:
         self._own.has_neighbour = True
+
+    def note_unsearched(self, change: int) -> None:
+        self._own.unsearched += change
+        self._of_layer.unsearched += change
+
+    def object_if_unsearched(self) -> None:
+        if self._own.unsearched or self._of_layer.unsearched:
+            self.note(CROWDED)
 
     def is_repaired(self) -> bool:
         return self._own.is_repaired or self._of_layer.is_repaired

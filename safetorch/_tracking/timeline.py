@@ -265,6 +265,8 @@ class _Census:
             uses -= self._views.get(address, now) < now
         if uses < account.uses:
             return False
+        write.line.note_unsearched(-(not (account.searched or write.is_explained)))
+        write.is_explained = True
         # A second backward finds those slots hooked or freed.
         write.account = account._replace(unnamed=0, uses=0, shared=())
         return True
@@ -388,15 +390,17 @@ def restorable_in(roots: Iterable[Node]) -> Iterator[tuple[Outdated, Timeline, i
     nodes, timelines = list(filter(_may_hold_written, graph.walk(roots))), None
     while nodes:
         items = [item for node in nodes for item in outdated_in(node, _has_old_values)]
-        ready = []
+        found = []
         for item in items:
             if timelines is None:
                 timelines = Timelines(nodes, items)
                 timelines.object_to_unchecked_writes()
             if (journal := journal_of(item.tensor)) is not None and journal in restorable:
-                timeline = timelines.of(journal, item.tensor)
-                if (at := timeline.position(item)) is not None:
-                    ready.append((item, timeline, at))
+                found.append((item, timelines.of(journal, item.tensor)))
+        for timeline in {timeline for _, timeline in found}:
+            for write in timeline.writes:
+                write.line.object_if_unsearched()
+        ready = [(item, one, at) for item, one in found if (at := one.position(item)) is not None]
         yield from sorted(ready, key=lambda entry: entry[2])
         hooked = (item for item, _, _ in ready if item.slot and item.slot.unpack_hook is not None)
         nodes = list(dict.fromkeys(i.node for i in hooked if len(raw_slots(i.node, i.name)) > 1))

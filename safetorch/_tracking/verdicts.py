@@ -25,7 +25,7 @@ from safetorch._tracking.journal import (
     is_lent_out,
     is_parameter,
 )
-from safetorch._tracking.runs import DONE, Line, recall, remember
+from safetorch._tracking.runs import CROWDED, DONE, Line, recall, remember
 from safetorch._tracking.sweep import Sweep
 
 
@@ -54,8 +54,9 @@ def note_kept(write: Write) -> bool:
     account = write.account
     if account.has_neighbour:
         write.line.note_neighbour()
+    write.line.note_unsearched(not account.searched)
     is_crowded = write.outside_graph is not None and not account.searched
-    objection = _seen_by(account.reader or "one of its many views, perhaps" * is_crowded)
+    objection = _seen_by(account.reader) or CROWDED * is_crowded
     return write.line.note(objection or ("" if account.is_saved else write.line.spend_doubt()))
 
 
@@ -89,6 +90,8 @@ def _verdict(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> tuple[str
     held = "something of torch's, such as a graph or a tensor whose .grad it is" * is_held
     is_alone = not account.unnamed and account.named <= {address(target), address(root)}
     is_alone &= memory.storage_holders(target) == 1 + (root is not target)  # as .detach() is not
+    # A hook on a view's node moves no count.
+    is_settled &= root is target or not (root.requires_grad and is_grad_enabled())
     # A wider operand is harmless only while it is a single number.
     is_settled &= all(
         type(t) in PLAIN and (torch.promote_types(t.dtype, target.dtype) is target.dtype or t.dim())

@@ -1,5 +1,9 @@
 """The carried RNN state: where a detach is right, and programs in which it would be wrong."""
 
+import contextlib
+import functools
+import weakref
+
 import pytest
 import torch
 from support import assert_explained, assert_repaired, found, needs_restore, seeded
@@ -208,21 +212,34 @@ def test_gradient_for_a_new_input_is_not_taken_for_the_states():
     assert_repaired(program, "stale-state")
 
 
-@pytest.mark.parametrize("asks", [True, False])
-def test_swap_declines_only_for_requires_grad_on_the_state_itself(asks):
+def tracked(parts):
+    return [part.requires_grad_() for part in parts]
+
+
+def wanted_at_once(cell, x, state):
+    return cell(x, state.requires_grad_())
+
+
+def wanted_by_a_helper(cell, x, state):
+    return cell(x, *tracked([state]))
+
+
+def wants_another(cell, x, state):
+    cell.requires_grad_(True)
+    return cell(x.requires_grad_(), state)
+
+
+@pytest.mark.parametrize("call", [wanted_at_once, wanted_by_a_helper, wants_another])
+def test_swap_declines_where_requires_grad_may_be_for_the_state(call):
     cell, x = safetorch.nn.GRUCell(1, 1), torch.ones(1)
     state = cell(x)
     state.sum().backward()
-    if asks:
-        wanted = cell(x)
-        wanted.sum().backward()
-        wanted.requires_grad_()
-        with pytest.raises(RuntimeError, match="second time"):
-            cell(x, wanted).sum().backward()
-    else:
-        x.requires_grad_()
-        cell(x, state).sum().backward()
+    if call is wants_another:
+        call(cell, x, state).sum().backward()
         assert found() == {("stale-state", "repaired")}
+    else:
+        with pytest.raises(RuntimeError, match="second time"):
+            call(cell, x, state).sum().backward()
 
 
 def frozen_neighbour(nn):
@@ -247,6 +264,34 @@ def clamped_in_mid_sequence(nn):
     state.sum().backward()
 
 
+def scaled_once_in_mid_sequence(nn):
+    cell, x = nn.GRUCell(3, 2), torch.randn(3, 1, 3)
+    state = cell(x[1], cell(x[0]))
+    with torch.no_grad():
+        for weight in cell.parameters():
+            weight.mul_(0.9)
+    cell(x[2], state).sum().backward()
+
+
+def stepped_after_other_weights(nn):
+    table, layer, state = nn.Embedding(5, 2), nn.GRU(2, 2), None
+    for step in range(4):
+        output, state = layer(table(torch.tensor([[step]])), state)
+        output.sum().backward(retain_graph=True)
+        with torch.no_grad():
+            for weight in (table.weight, *(layer.parameters() if step > 1 else ())):
+                weight.sub_(weight.grad)
+        layer.zero_grad()
+
+
+def freed_by_a_library(nn):
+    gru, x = nn.GRU(2, 2), torch.randn(3, 2, 1, 2, requires_grad=True)
+    output, state = gru(x[0])
+    functools.partial(vars(torch.autograd)["grad"], output.sum())(x)
+    gru(x[1])[0].sum().backward()
+    gru(x[2], state)[0].sum().backward()
+
+
 def gradient_only_changes(nn, change):
     lstm, x = nn.LSTM(2, 2), torch.randn(2, 3, 1, 2, requires_grad=True)
     lstm(x[0])[0].sum().backward()
@@ -262,6 +307,9 @@ def gradient_only_changes(nn, change):
     [
         frozen_neighbour,
         clamped_in_mid_sequence,
+        scaled_once_in_mid_sequence,
+        stepped_after_other_weights,
+        freed_by_a_library,
         lambda nn: gradient_only_changes(nn, lambda lstm: lstm.zero_grad(set_to_none=False)),
         lambda nn: gradient_only_changes(nn, lambda lstm: lstm.weight_ih_l0.grad.mul_(2)),
     ],
@@ -350,3 +398,50 @@ def test_state_that_has_crossed_updates_of_other_weights_is_not_detached(way, is
             if way == "patch":
                 layer.zero_grad()
     assert step == 4
+
+
+@pytest.fixture(params=["patch", "swap"])
+def guarded_nn(request):
+    if request.param == "patch":
+        safetorch.patch()
+    return safetorch.nn if request.param == "swap" else nn
+
+
+def test_new_data_for_a_detached_state_raises(guarded_nn):
+    cell, x = guarded_nn.GRUCell(2, 2), torch.ones(1, 2)
+    state = cell(x)
+    state.sum().backward()
+    output = cell(x, state)
+    functools.partial(setattr, state, "data")(torch.zeros(1, 2))
+    with pytest.raises(safetorch.SafeTorchError, match=r"\.data has been replaced"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_window_does_not_keep_earlier_ones_alive(guarded_nn, retain):
+    cell, state, memories = guarded_nn.GRUCell(2, 2), None, []
+    optimizer = torch.optim.SGD(cell.parameters())
+    for window in torch.randn(5, 3, 1, 2):
+        for x in window:
+            state = cell(x, state)
+        memories.append(weakref.ref(state.untyped_storage()))
+        state.sum().backward(retain_graph=retain)
+        optimizer.step()
+    assert [memory() for memory in memories[:2]] == [None, None]
+
+
+def test_gradient_for_some_weights_that_torch_could_give_is_not_cut_in_silence(guarded_nn):
+    def program(nn, around=contextlib.nullcontext):
+        cell, x = nn.RNNCell(2, 2), torch.ones(1, 2)
+        state = cell(x, torch.ones(1, 2, requires_grad=True))
+        state.sum().backward(retain_graph=True)
+        torch.optim.SGD(cell.parameters()).step()
+        with around():
+            output = cell(x, state)
+        return functools.partial(vars(torch.autograd)["grad"], output.sum())(cell.bias_ih)
+
+    with safetorch.off():
+        expected = seeded(program, nn)
+    with pytest.raises(safetorch.SafeTorchError, match="for just some weights"):
+        program(guarded_nn)
+    assert seeded(program, guarded_nn, lambda: safetorch.off("stale-state")) == expected

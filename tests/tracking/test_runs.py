@@ -279,3 +279,42 @@ def test_a_neighbour_in_another_run_makes_the_savers_clone_the_first_edit(patche
     low = shifted(low)
     with pytest.warns(safetorch.RepairWarning, match=r"fix: add \.clone\(\) after"):
         (high.sum() + shifted(w.exp()).sum()).backward()
+
+
+def scales_a_gradient():
+    w = torch.ones(2, requires_grad=True)
+    w.square().sum().backward()
+    pending = w.sin()
+    add_to(w.grad, 1)
+    return pending
+
+
+def hooks_a_views_node_the_second_time():
+    for is_hooked in (False, True):
+        row = (torch.ones(2, 2, requires_grad=True) * 2)[0]
+        if is_hooked:
+            row.grad_fn.register_hook(print)
+        row = add_to(row, 1)
+
+
+def keeps_many_views():
+    h = torch.ones(2, requires_grad=True) * 2
+    views = [h[:] for _ in range(300)]
+    h = add_to(h, 1)
+    return views
+
+
+@pytest.mark.parametrize(
+    "earlier, words",
+    [
+        (scales_a_gradient, "whose .grad it is"),
+        (hooks_a_views_node_the_second_time, "hook on a view"),
+        (keeps_many_views, "many views"),
+    ],
+)
+def test_a_run_that_no_backward_accounts_for(earlier, words):
+    def program():
+        earlier()
+        train(torch.ones(2, requires_grad=True), lambda h: add_to(h, 1))
+
+    assert_explained(program, "overwritten", words)

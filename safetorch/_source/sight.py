@@ -1,0 +1,160 @@
+"""What the user's code may do that no guard sees, and that would tell a repair from its fix.
+
+In sight are the running functions, what is defined inside them, and the user's functions that they
+name, however deep. An installed package's functions are in sight only while they run.
+"""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import nn
+
+from safetorch._compat.bytecode import by_identity, listing, parameters
+from safetorch._compat.memory import WAYS_TO_BASE
+from safetorch._core.place import MACHINERY, USER, owners
+from safetorch._core.tensors import PLAIN
+from safetorch._source.expressions import Act, Expression, program, spelling
+from safetorch._source.liveness import REPLACING, RESHAPING, calls_builtin
+from safetorch._source.models import functions_beside
+from safetorch._source.values import Scope, is_a
+
+Test = Callable[[CodeType], bool]
+_MAKES_NEW = r"\b(detach|clone|zeros|ones|rand|tensor)\w*\("
+_UNNAMED_CALLS = ("forward", "__call__")
+
+
+def _reached(frame: FrameType) -> list[CodeType]:
+    helpers = defaultdict(list)
+    for function in functions_beside([frame]) if owners[frame.f_code.co_filename] is USER else ():
+        if owners[function.__code__.co_filename] is USER:
+            helpers[function.__name__].append(function.__code__)
+    codes = [frame.f_code]
+    for code in codes:
+        codes += [one for one in code.co_consts if type(one) is CodeType]
+        codes += [one for name in code.co_names + _UNNAMED_CALLS for one in helpers.pop(name, ())]
+    return codes
+
+
+class _Sight:
+    def __init__(self, frame: FrameType) -> None:
+        self.codes = _reached(frame)
+        self.answers: dict[Test, bool] = {}
+
+
+@by_identity
+def _known(code: CodeType) -> list[_Sight]:
+    return []
+
+
+def _sights(frames: Iterable[FrameType]) -> Iterator[_Sight]:
+    for frame in frames:
+        if owners[frame.f_code.co_filename] is not MACHINERY:
+            known = _known(frame.f_code)
+            known += () if known else [_Sight(frame)]
+            yield known[0]
+
+
+def is_in_sight(frames: Iterable[FrameType], test: Test) -> bool:
+    """Does any code in sight of these frames pass the test?"""
+    for sight in _sights(frames):
+        if test not in sight.answers:
+            sight.answers[test] = any(map(test, sight.codes))
+        if sight.answers[test]:
+            return True
+    return False
+
+
+def _calls(code: CodeType, name: str) -> list[Act]:
+    """Those of a function or a method of this name."""
+    acts = program(code).acts.values() if name in code.co_names else ()
+    return [act for act in acts if name in (getattr(act.callee, k, "") for k in ("attr", "id"))]
+
+
+def asks_for_some_gradients(code: CodeType) -> bool:
+    return bool(_calls(code, "grad")) or any(
+        "inputs" in act.keywords for act in _calls(code, "backward")
+    )
+
+
+@by_identity
+def _switched_on(code: CodeType) -> list[Expression]:
+    """What it calls requires_grad_() on, other than to clear that or on a tensor just made."""
+    return [
+        act.callee.value
+        for act in _calls(code, "requires_grad_")
+        if type(act.callee) is ast.Attribute
+        and all(getattr(one, "value", 1) for one in (*act.operands, *act.keywords.values()))
+        and not re.search(_MAKES_NEW, spelling(code, act.callee))
+    ]
+
+
+def may_want_a_gradient(frames: Sequence[FrameType]) -> bool:
+    """May requires_grad_() be called on a tensor that has a history, where it does nothing?"""
+    running = {id(frame.f_code): frame for frame in frames}
+    for code in (code for sight in _sights(frames) for code in sight.codes):
+        for node in _switched_on(code):
+            value: Any = Scope(running[id(code)])[node] if id(code) in running else None
+            if not (is_a(value, nn.Module) or (type(value) in PLAIN and value.is_leaf)):
+                return True
+    return False
+
+
+def reads_frames(code: CodeType) -> bool:
+    return not {"f_locals", "f_globals", "getargvalues"}.isdisjoint(code.co_names)
+
+
+def reads_globals(code: CodeType) -> bool:
+    """Other than by their names."""
+    texts = (one for one in code.co_consts if type(one) is str)
+    return (
+        calls_builtin(code, "globals", "eval", "exec")
+        or "__main__" in code.co_names
+        or {"sys", "modules"} <= {*code.co_names}
+        or any("from __main__" in text for text in texts)
+    )
+
+
+def reaches_a_base(code: CodeType) -> bool:
+    return not WAYS_TO_BASE.isdisjoint(code.co_names)
+
+
+def may_reshape(code: CodeType) -> bool:
+    """Does it change a shape in place, which even a glance at an alias would show?"""
+    has_out = any(type(names) is tuple and "out" in names for names in code.co_consts)
+    named = {*RESHAPING, *REPLACING, "swap_tensors"}.intersection(code.co_names)
+    steps = listing(code).steps if "data" in code.co_names else ()
+    sets_data = any((step.op, step.value) == ("STORE_ATTR", "data") for step in steps)
+    return has_out or bool(named) or sets_data
+
+
+@by_identity
+def addressed(code: CodeType) -> list[Expression]:
+    """The expressions whose id() or data_ptr() it takes."""
+    pointers = [act.callee.value for act in _calls(code, "data_ptr") if not act.operands]
+    return pointers + [node for act in _calls(code, "id") for node in act.operands]
+
+
+def takes_an_address(code: CodeType) -> bool:
+    """That of an argument. A lambda that does is most often sorting parameters into groups."""
+    names = (node.id for node in addressed(code) if type(node) is ast.Name)
+    return code.co_name.isidentifier() and not {*names}.isdisjoint(parameters(code))
+
+
+def tests_exact_type(code: CodeType) -> bool:
+    """As type(v) is Tensor and isinstance(v, FloatTensor) do, which a subclass fails."""
+    if not any(name.endswith("Tensor") for name in code.co_names):
+        return False
+    steps = (one for one in listing(code).steps if one.op != "BUILD_TUPLE")
+    is_compared = any(
+        str(load.value).endswith("Tensor")
+        and load.op in ("LOAD", "LOAD_ATTR")
+        and then.op in ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+        for load, then in pairwise(steps)
+    )
+    kinds = (spelling(code, act.operands[-1]) for act in _calls(code, "isinstance") if act.operands)
+    return is_compared or any(re.search(r"[a-z0-9]Tensor\b", kind) for kind in kinds)
