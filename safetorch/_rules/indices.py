@@ -82,7 +82,13 @@ def index_finding(op: Operation, wrong: list[tuple[str, Tensor]]) -> Finding | N
             f"if it is a mask, index with {one}.bool(), shaped like the dimensions that it selects"
             f" from; if it holds positions, pass {one}.long()"
         )
-        refused = "it holds only 0 and 1 (or 255), as a mask does", fix
+        refused = "it holds only a few distinct values, such as 0 and 1, as a mask does", fix
+        if _is_inverted(op, one.tensor):
+            fix = (
+                "if it is a mask, call .bool() before the ~, which flips every bit of an integer;"
+                f" if it holds positions from the end, pass {one}.long()"
+            )
+            refused = "it holds only -1 and -2, as ~ makes of 0 and 1", fix
     elif _fits_as_one_hot(op, one.tensor):
         fix = (
             "if it is one-hot, pass its argmax(), or multiply by it and sum; if it holds"
@@ -111,10 +117,18 @@ def is_mask(part: Any) -> bool:
     return is_typed and str(part.dtype).endswith(("bool", "uint8"))
 
 
+def _width(part: Any) -> int:
+    """Nested lists of bools are a mask too."""
+    depth = 0
+    while type(part) is list and part:
+        part, depth = part[0], depth + 1
+    return depth if type(part) is bool else int(part is not ...)
+
+
 def _with_dimensions(parts: Sequence[Any], source: Any, mask: Any = None) -> list[tuple[Any, int]]:
     """Each part of an index with the first dimension that it picks from, if `mask` is one too."""
     parts = [part for part in parts if part is not None]
-    widths = [p.ndim if p is mask or is_mask(p) else int(p is not ...) for p in parts]
+    widths = [p.ndim if p is mask or is_mask(p) else _width(p) for p in parts]
     skipped = len(source.shape) - sum(widths)
     steps = (skipped if part is ... else width for part, width in zip(parts, widths, strict=True))
     return list(zip(parts, accumulate(steps, initial=0), strict=False))
@@ -134,7 +148,21 @@ def _fits_as_mask(op: Operation, index: Tensor) -> bool:
         return False
     # One of another rank may be meant to broadcast, as a column of flags or a single one is.
     fits = index.dim() != 1 or len(index) in source.shape[start : start + 1]
-    return fits and _holds_flags(op, index, 1, 255)
+    if fits and (_holds_flags(op, index, 1, -1, 255) or _is_inverted(op, index)):
+        return True
+    # Flags may have been added up. Positions to write to would hardly repeat.
+    is_full = parts is not None and index.shape == source.shape[start : start + index.dim()]
+    return is_full and op.scene.may_read(index) and _repeats(op, index)
+
+
+def _repeats(op: Operation, index: Tensor) -> bool:
+    is_assigned = op.get("values") is not None and not op.get("accumulate")
+    return is_assigned and len(index.long().unique()) < index.numel()
+
+
+def _is_inverted(op: Operation, index: Tensor) -> bool:
+    is_signed = is_integer(index) and index.dtype.is_signed
+    return is_signed and op.scene.may_read(index) and bool(((index == -1) | (index == -2)).all())
 
 
 def _fits_as_one_hot(op: Operation, index: Tensor) -> bool:

@@ -224,10 +224,10 @@ def _run_other(step: Step, stack: list[Expression], effect: int) -> Act | None:
     if op == "STORE":  # as with `:=`, after which the name no longer means what was loaded
         name = opaque()
         name.names = frozenset([step.value])
-        stack[:] = [
-            opaque([slot, name]) if step.value in slot.names or slot is stored else slot
-            for slot in stack
-        ]
+        for depth, slot in enumerate(stack):
+            if step.value in slot.names or slot is stored:
+                stack[depth] = opaque([slot, name])
+                stack[depth].is_stored = slot is stored or getattr(slot, "is_stored", False)
     return act
 
 

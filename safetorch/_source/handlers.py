@@ -2,14 +2,15 @@
 
 import ast
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from safetorch._compat.bytecode import Listing, by_identity, listing, variables
 from safetorch._core.modes import mode_for, test_runs
 from safetorch._core.place import MACHINERY, outwards, owners
-from safetorch._source.expressions import Expression, is_opaque, program
+from safetorch._source.expressions import Expression, is_opaque, opaque, program
 from safetorch._source.values import Scope, is_a
 
 COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
@@ -65,10 +66,21 @@ def _caught_in(frame: FrameType) -> Iterator[Any]:
     scope = Scope(frame)
     yield from (scope[clause] for clause in clauses)
     for context in contexts:  # `with suppress(...)` is a `try` in other words
-        if type(context) is ast.Call and scope[context.func] is suppress:
-            yield None if (kinds := scope.spread(context.args)) is None else tuple(kinds)
-        elif type(context) is not ast.Call and is_a(scope[context], suppress):
-            yield tuple(vars(scope[context]).values())
+        calls: Any = [(context.func, context.args)] if type(context) is ast.Call else []
+        made = [] if calls else [context]
+        is_stack = scope[calls[0][0]] is ExitStack if calls else is_a(scope[context], ExitStack)
+        if is_stack or is_opaque(context):  # it may be any that the function makes or names
+            acts = program(frame.f_code).acts.values()
+            calls = [(act.callee, act.operands) for act in acts if act.callee]
+            made = [ast.Name(name) for name in context.names]
+        for callee, nodes in calls:
+            maker: Any = scope[callee]
+            given: Any = ()
+            if type(maker) is partial:
+                given, maker = maker.args, maker.func
+            if maker is suppress:
+                yield None if (kinds := scope.spread(nodes)) is None else (*given, *kinds)
+        yield from (tuple(vars(scope[one]).values()) for one in made if is_a(scope[one], suppress))
 
 
 @by_identity
@@ -81,7 +93,8 @@ def guarded_by(code: CodeType, offset: int) -> tuple[list[Expression], list[Expr
             continue
         stacks = program(code).stacks
         if steps.steps[start + 1].op == "WITH_EXCEPT_START":
-            contexts += [slot for slot in stacks[start][-4:-2] if not is_opaque(slot)][-1:]
+            slots = stacks[start][-4:-2]
+            contexts += [slot for slot in slots if not is_opaque(slot)][-1:] or [opaque(slots)]
             continue
         # The clauses of one `try` share the handler that cleans up after them.
         cleanup, tried = steps.covers[start].target, {start + 1}

@@ -114,18 +114,20 @@ def kept_for_assignment(code: CodeType, offset: int) -> list[Expression]:
 
 @by_identity
 def assigned_with(code: CodeType, offset: int) -> list[Expression] | None:
-    """What else the statement assigns items of, as in `a[0], b[0] = x, y`; or None if this very
-    value goes elsewhere too, as in `a[0] = b = x`."""
+    """What else the statement assigns items of, or has yet to assign: b and y in
+    `a[0], b[0] = x, y`. None if this very value goes elsewhere too, as in `a[0] = b = x`."""
     steps = program(code)
     at = steps.listing.running(offset)
     if (act := steps.acts.get(at)) is None or act.name != "__setitem__":
         return []
     values = {act.operands[2], *waiting(code, offset)}
     during = [number for number, stack in enumerate(steps.stacks) if values & {*stack}]
-    if any(steps.stacks[number].count(act.operands[2]) > 1 for number in during):
+    is_doubled = any(steps.stacks[number].count(act.operands[2]) > 1 for number in during)
+    if is_doubled or getattr(act.operands[2], "is_stored", False):
         return None
     others = filter(None, (steps.acts.get(number) for number in during if number != at))
-    return [one.operands[0] for one in others if one.name == "__setitem__"]
+    targets = [one.operands[0] for one in others if one.name == "__setitem__"]
+    return targets + waiting(code, offset)
 
 
 @by_identity

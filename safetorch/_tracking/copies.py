@@ -101,8 +101,6 @@ class Link:
         self.place, self.version = place, memory.version(source)
         self.parent: Link | None = None  # if the source is itself such a copy
         self.proxies: WeakSet[_Token] = WeakSet()
-        # Autograd may add to a gradient's buffer once it has been read, and no alias was meant.
-        self.is_gradient = in_backward()
         # A custom Function has returned it, and a second may have taken it before it was rejoined.
         self.is_forked = False
 
@@ -112,7 +110,7 @@ class Link:
 
     def verify(self, part: Tensor | None, index: Any = ...) -> None:
         """Refuse if the source has been written, or differs in the part about to be read."""
-        if self.source is None or is_tracing() or (self.is_gradient and in_backward()):
+        if self.source is None or is_tracing():
             return
         if self.parent is not None:
             self.parent.verify(None if part is None else self.source)

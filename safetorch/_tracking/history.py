@@ -11,11 +11,12 @@ from torch import is_grad_enabled, nn
 from torch.overrides import has_torch_function_unary
 
 from safetorch._compat.autograd import sequence_number
-from safetorch._compat.memory import count_writes, unobserved
+from safetorch._compat.memory import unobserved
 from safetorch._compat.tracing import is_tracing
 from safetorch._core.modes import mode_for
 from safetorch._core.place import Place, user_place
 from safetorch._core.row import Args, Kwargs
+from safetorch._tracking.fused import count_step
 
 OPTIMIZERS = "torch.optim"
 
@@ -90,14 +91,12 @@ def backwards() -> list[Backward]:
 
 def note_step(args: Args, kwargs: Kwargs) -> None:
     clock.stepped_at = clock.ticks = clock.ticks + 1
-    optimizer, is_fused = args[0], False
-    for group in optimizer.param_groups:
-        # A fused kernel moves no version counter. With that done here, torch's own check stops a
-        # backward that needs the old weights, as it does after any other step.
-        if group.get("fused") and mode_for("stepped-parameter") != "off" and not is_tracing():
-            is_fused = True
-            with unobserved():
-                count_writes([weight for weight in group["params"] if weight.grad is not None])
+    optimizer = args[0]
+    groups = [group for group in optimizer.param_groups if group.get("fused")]
+    if is_fused := bool(groups) and mode_for("stepped-parameter") != "off" and not is_tracing():
+        with unobserved():
+            weights = (weight for group in groups for weight in group["params"])
+            count_step(optimizer, [weight for weight in weights if weight.grad is not None])
     _steps.pop(id(optimizer), None)  # so that the newest comes last
     _steps[id(optimizer)] = (
         weakref.ref(optimizer),

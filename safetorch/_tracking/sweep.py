@@ -45,7 +45,7 @@ def _is_made_lately(root: Tensor, collections: int) -> bool:
     return node is not None and _youth.since <= sequence_number(node) < next_sequence_number()
 
 
-def _young_tensors() -> list[Any]:
+def young_tensors() -> list[Any]:
     """Listed, picked and let go in one call of C code, during which no other thread runs.
 
     The young objects may include a tuple that another thread is filling, which it could not resize.
@@ -75,7 +75,7 @@ class Sweep:
         Unless a variable holds it, the base may have only just got its Python object.
         """
         storage = root.untyped_storage()
-        tensors = _young_tensors()
+        tensors = young_tensors()
         collections = sum(one["collections"] for one in gc.get_stats()[1:])
         is_young = {*known} <= {*map(id, tensors)} and (
             is_held or _is_made_lately(root, collections)

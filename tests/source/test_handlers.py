@@ -1,6 +1,8 @@
 """A handler in the calling function owns its error."""
 
 import contextlib
+import functools
+import textwrap
 
 import pytest
 import torch
@@ -63,3 +65,21 @@ def test_computed_handlers(patched, clause, owns):
     exec(f"def probe(x):\n    try:\n        x.view(-1)\n    {clause}\n        pass", names)
     names["probe"](ones(2, 3).t())
     assert found() == (set() if owns else {("view-copy", "repaired")})
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "with suppress(KIND) if x.dim() else nullcontext():",
+        "own = None\nwith own or suppress(KIND):",
+        "made = suppress(KIND)\nwith made if x.dim() else nullcontext():",
+        "with (made := suppress(KIND)):",
+        "quiet = partial(suppress, KIND)\nwith quiet():",
+        "with ExitStack() as stack:\n    stack.enter_context(suppress(KIND))",
+    ],
+)
+@pytest.mark.parametrize("kind", [RuntimeError, KeyError])
+def test_suppress_in_other_words(patched, block, kind):
+    names = vars(contextlib) | {"partial": functools.partial, "KIND": kind}
+    exec("def f(x):\n" + textwrap.indent(f"{block}\n    return x.view(-1)", "    "), names)
+    assert (names["f"](ones(2, 3).t()) is None) == (kind is RuntimeError)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import found, seeded
+from support import COUNTS_HOLDERS, found, seeded
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -59,3 +59,62 @@ def test_a_mode_sees_the_same_calls():
         return mode.names
 
     assert_same_under_patch(names)
+
+
+def with_a_hooked_view(weight, optimizer):
+    turned = weight.t()
+    turned.register_hook(lambda gradient: gradient * torch.eye(2))
+    for _ in range(3):
+        (torch.ones(2) @ turned).sum().backward()
+        optimizer.step()
+
+
+def with_kept_rows(weight, optimizer):
+    first, second = weight
+    for _ in range(3):
+        (first * second).sum().backward()
+        optimizer.step()
+
+
+def skipped_by_a_scaler(weight, optimizer):
+    scaler, later = torch.amp.GradScaler("cpu"), weight.square().sum()
+    scaler.scale((weight * 1e35).sum()).backward()
+    scaler.step(optimizer)
+    weight.grad = None
+    later.backward()
+
+
+def skipped_by_a_wrapper(weight, optimizer):
+    class Waits(torch.optim.Optimizer):
+        def step(self):
+            self.inner = optimizer
+
+    later = weight.square().sum()
+    weight.sum().backward()
+    Waits(optimizer.param_groups, {}).step()
+    later.backward()
+
+
+@pytest.mark.skipif(not COUNTS_HOLDERS, reason="this torch cannot count who holds a weight")
+@pytest.mark.parametrize(
+    "use", [with_a_hooked_view, with_kept_rows, skipped_by_a_scaler, skipped_by_a_wrapper]
+)
+def test_fused_step_that_spoils_no_graph_is_unnoticed(use):
+    def program():
+        weight = nn.Parameter(torch.randn(2, 2))
+        use(weight, torch.optim.Adam([weight], fused=True))
+        return weight, weight.grad
+
+    assert_same_under_patch(program)
+
+
+@pytest.mark.parametrize("saved", [lambda w, row: w, lambda w, row: w.t(), lambda w, row: row])
+def test_fused_step_beside_a_view_still_stops_an_older_graph(patched, saved):
+    weight = nn.Parameter(torch.randn(2, 2))
+    row, optimizer = weight[0], torch.optim.Adam([weight], fused=True)
+    weight.sum().backward()
+    optimizer.step()
+    later = saved(weight, row).square().sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        later.backward()
