@@ -209,6 +209,7 @@ _SPECIAL_WRITES = {
         ("masked_scatter_", _MASKED, "input mask source", T.NONE),
         ("as_strided_", _STRIDED, "input size stride storage_offset", T.NO_RETRY),
         ("resize_ resize_as_", (storage.failed_resize,), "input size", T.NO_RETRY),
+        ("__imul__ mul_ multiply_", (), "input other", T.SCALES),
         ("set_", (), "input source", T.NO_RETRY),
     ]
     for name in names.split()
@@ -393,8 +394,13 @@ _UNGUARDED = [
             "input other",
             T.MULTIPLIES,
         ),
-        ("mul Tensor.mul Tensor.__mul__", "input other", T.SCALES),
-        ("div divide Tensor.div Tensor.divide Tensor.__truediv__", "input other", T.DIVIDES),
+        ("mul multiply Tensor.mul Tensor.multiply Tensor.__mul__", "input other", T.SCALES),
+        (
+            "div divide true_divide floor_divide Tensor.div Tensor.divide Tensor.true_divide"
+            " Tensor.floor_divide Tensor.__truediv__ Tensor.__floordiv__",
+            "input other",
+            T.DIVIDES,
+        ),
         ("cat concat concatenate hstack vstack", "tensors dim", T.NONE),
         ("conv1d conv2d conv3d", "input weight bias stride padding dilation groups", T.NONE),
         ("conv_transpose1d conv_transpose2d conv_transpose3d", "input weight bias", T.NONE),

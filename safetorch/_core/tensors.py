@@ -15,6 +15,7 @@ from torch import Tensor
 from safetorch._compat.memory import RawTensor
 
 PLAIN = (Tensor, torch.nn.Parameter)
+MOST_READ = 2**21  # elements, of a tensor that is looked at after the fact
 
 
 def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:

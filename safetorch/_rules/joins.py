@@ -24,11 +24,10 @@ def uneven_ranks(op: Operation) -> Finding | None:
     if type(items) not in (list, tuple) or op.row.rules:
         return None
     ranks = {item.dim(): item for item in items if isinstance(item, Tensor) and item.shape != (0,)}
-    if (
-        len(ranks) < 2
-        if "out of range" in op.message
-        else len(ranks) < 3 and {*ranks} - {*op.numbers()}
-    ):
+    # Of two ranks, torch names both; so one that it does not name is an earlier value's.
+    is_told = "out of range" not in op.message
+    is_stale = is_told and len(ranks) < 3 and {*ranks} - {*op.numbers()}
+    if is_stale or (len(ranks) < 2 and not is_told):
         return None
     pair = op.named(("tensors", ranks[rank]) for rank in sorted(ranks))
     fix = "give all the same number of dimensions: see where one has gained or lost its own"

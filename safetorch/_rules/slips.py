@@ -19,14 +19,16 @@ _BATCHES = (
 )
 
 
-def _cat_dimension(one: Operand) -> int | None:
-    found = re.fullmatch(r"torch\.cat\(.*[])](?:, (?:dim=)?(-?\d))?\)", one.origin)
+def _join_dimension(one: Operand, function: str = "cat|concat|concatenate") -> int | None:
+    """The dimension along which a call of this function has made it."""
+    call = rf"torch\.(?:{function})\(.*[])](?:, (?:dim=|axis=)?(-?\d))?\)"
+    found = re.fullmatch(call, one.origin)
     return int(found[1] or 0) % len(one.shape) if found and one.shape else None
 
 
 def joined_elsewhere(one: Operand, at: int, wanted: int) -> str:
     """For a layer that wants a larger size in one dimension. It ends so that more can follow."""
-    if (dim := _cat_dimension(one)) is None or dim == at % len(one.shape):
+    if (dim := _join_dimension(one)) is None or dim == at % len(one.shape):
         return ""
     if not 0 < one.shape[at] < wanted or wanted % one.shape[at]:
         return ""
@@ -37,10 +39,8 @@ def joined_elsewhere(one: Operand, at: int, wanted: int) -> str:
 
 def stacked(one: Operand, at: int, wanted: int) -> str:
     """The same, if a stack has made a dimension where a cat would have given that size."""
-    found = re.fullmatch(r"torch\.stack\(.*[])](?:, (?:dim=)?(-?\d))?\)", one.origin)
-    if not found or len(one.shape) < 3:
+    if (new := _join_dimension(one, "stack")) is None or len(one.shape) < 3:
         return ""
-    new = int(found[1] or 0) % len(one.shape)
     is_wanted = one.shape[new] * without(one.shape, new)[at] == wanted
     return is_wanted * f"stack adds a dimension: to join, use torch.cat with dim={at}; otherwise "
 
@@ -68,7 +68,7 @@ def dropped_dimension(one: Operand) -> str:
 
 
 def along_the_batch(one: Operand) -> str:
-    found = re.search(rf"(?:{_REDUCES}|topk)\((?:[^()]*, )?(?:dim=)?0\)[^()]*$", one.origin)
+    found = re.search(rf"(?:{_REDUCES}|topk)\((?:[^()]*, )?(?:dim=|axis=)?0\)[^()]*$", one.origin)
     return bool(found) * (
         f"`{one.origin}` works along dimension 0: if that is the batch, pass the dimension that"
         " holds the classes or steps, such as 1"
@@ -94,7 +94,7 @@ def batches_differ(op: Operation, a: Operand, b: Operand, otherwise: str = _BATC
         return fix
     if not few:
         return f"{short:name} is empty: see why no items were loaded, or left by a mask or slice"
-    if _cat_dimension(long) == 0 and len(long.shape) > 1 and many % few == 0:
+    if _join_dimension(long) == 0 and len(long.shape) > 1 and many % few == 0:
         return (
             f"the cat that made {long:name} joins batches: to join features, pass dim=1; if each"
             " part is a batch of its own, cat the other side too"

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +18,12 @@ from safetorch._core.switch import PATCH
 from safetorch._core.tensors import tensors_in
 from safetorch._engine.outcome import settle
 from safetorch._source.liveness import called_on, is_copied, is_last_assigned_here, is_reset_below
-from safetorch._source.sight import asks_for_some_gradients, is_in_sight, may_want_a_gradient
+from safetorch._source.sight import (
+    asks_for_some_gradients,
+    is_in_sight,
+    is_reset_in_sight,
+    may_want_a_gradient,
+)
 from safetorch._source.values import takes_items
 from safetorch._tracking import cuts, graph, marks
 from safetorch._tracking.objections import objection
@@ -49,6 +55,13 @@ def _detach(op: Operation, one: Operand) -> str:
         each = " for each index" * bool(re.search(r"\[[^\W\d]", one.text))
         return f"{one} = {one}.detach(){each}"
     return f"replace the state behind {one:name} with its .detach(), where it is kept between steps"
+
+
+def _may_be_reset(op: Operation, frame: FrameType, name: str) -> bool:
+    """For a variable or an .attribute, which a helper may reset too."""
+    if name.startswith("."):
+        return is_reset_in_sight(op.scene.frames, name[1:])
+    return is_reset_below(frame.f_code, frame.f_lasti, name)
 
 
 def _refusal(what: str, fix: str, cut: Place | None) -> Finding | None:
@@ -171,7 +184,7 @@ def stale(op: Operation) -> Finding | None:
     target = re.search(r"(\.?\w+|\]) = ", fix)
     if target and not is_last_assigned_here(frame.f_code, frame.f_lasti, target[1]):
         when += ", once the new state is stored"
-    if target and is_reset_below(frame.f_code, frame.f_lasti, target[1].lstrip(".")):
+    if target and _may_be_reset(op, frame, target[1]):
         when += ", unless it is None"
     did = f"detached {' and '.join(names)}, so gradients stop at the batch boundary"
     return Finding(

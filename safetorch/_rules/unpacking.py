@@ -10,6 +10,7 @@ from safetorch._core.operation import Operation
 from safetorch._core.row import rule
 from safetorch._core.tensors import items_of, tensors_in
 from safetorch._rules.upstream import lost_batch
+from safetorch._rules.values import missing_return
 from safetorch._source.values import is_a
 
 
@@ -124,14 +125,8 @@ def no_such_size(op: Operation) -> Finding | None:
 
 @rule("module", r"cannot unpack non-iterable NoneType")
 def nothing_returned(op: Operation) -> Finding | None:
-    call = op["input"].origin
-    layer = op.scene.evaluate(call.partition("(")[0]) if call.endswith(")") else None
-    if not is_a(layer, nn.Module):
-        return None
-    kind = type(layer).__name__
-    return Finding(
-        f"`{call}` is None", f"end the forward method of {kind} in `return`, on every path"
-    )
+    fix = missing_return(op, op["input"])
+    return Finding(f"`{op['input'].origin}` is None", fix) if fix else None
 
 
 RULES = (nothing_returned, unpacked, single_number, no_such_size)

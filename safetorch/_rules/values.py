@@ -208,9 +208,16 @@ def _among_tensors(op: Operation) -> bool:
     return any(is_a(value, (Tensor, nn.Module)) for _, value in op.scene.variables())
 
 
-def _none(op: Operation, one: Operand) -> str:
+def missing_return(op: Operation, one: Operand) -> str:
+    """For a None that a layer's call has given."""
     if one.origin.endswith(")") and is_a(model := _maker(op, one), nn.Module):
         return f"end the forward method of {type(model).__name__} in `return`, on every path"
+    return ""
+
+
+def _none(op: Operation, one: Operand) -> str:
+    if fix := missing_return(op, one):
+        return fix
     if re.search(r"\.(backward|step|zero_grad)\([^()]*\)$", one.origin):
         return f"`{one.origin}` returns nothing: call it on a line of its own"
     if re.search(r"\.(bias|weight)$", one.origin):
@@ -378,7 +385,7 @@ def odd_item(op: Operation) -> Finding | None:
 def missing_operand(op: Operation) -> Finding | None:
     others = [one for one in op.scene.given if one.tensor is None]
     others = [one for one in others if one.value is None] or others  # before one that is not known
-    if len(others) != 1 or not (one := others[0]).text:
+    if len(others) != 1 or (one := others[0]).text in ("", "None"):
         return None
     if "method'" in op.message:
         return Finding(f"{one:name} is a method that was not called", f"write {one}()")

@@ -18,7 +18,7 @@ from safetorch._compat.layers import children, has_forward_hooks, members
 from safetorch._compat.memory import RawTensor, has_own_memory, undispatched, unobserved
 from safetorch._core.operand import Unknown, device_of, ghost
 from safetorch._core.row import Args, Kwargs
-from safetorch._core.tensors import PLAIN, bytes_needed, is_array
+from safetorch._core.tensors import MOST_READ, PLAIN, bytes_needed, is_array
 
 
 def _names(text: str) -> frozenset[str]:
@@ -136,7 +136,9 @@ def _combined(name: str, left: Any, right: Any) -> Tensor | None:
 def _is_countable_mask(index: Any) -> bool:
     is_mask = type(index) is Tensor and index.dtype is torch.bool and has_own_memory(index)
     return (
-        is_mask and index.is_cpu and bytes_needed(index) <= min(2**21, len(index.untyped_storage()))
+        is_mask
+        and index.is_cpu
+        and bytes_needed(index) <= min(MOST_READ, len(index.untyped_storage()))
     )
 
 
@@ -186,7 +188,7 @@ def _of_function(name: str, args: Args, kwargs: Kwargs) -> Any:
         values = _like(first, _reduced(name, *args, **kwargs).shape)
         return getattr(torch.return_types, name)((values, _like(values, dtype=torch.int64)))
     if name == "gather":
-        return _like(first, [*rest, *kwargs.values()][-1].shape)
+        return _like(first, (kwargs["index"] if "index" in kwargs else rest[-1]).shape)
     if name == "one_hot" and (count := [*rest, *kwargs.values(), -1][0]) > 0:
         return _like(first, (*first.shape, count))
     if name in ("to", "cpu", *CASTS):

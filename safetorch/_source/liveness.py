@@ -75,7 +75,7 @@ def is_copied(code: CodeType, name: str) -> bool:
 
 @by_identity
 def is_reset_below(code: CodeType, offset: int, name: str) -> bool:
-    """Is None assigned to a variable or an attribute of this name, further down?"""
+    """Is None assigned to this variable further down?"""
     steps = listing(code)
     pairs = pairwise(steps.steps[steps.running(offset) :])
     return any(

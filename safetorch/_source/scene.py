@@ -21,7 +21,7 @@ from safetorch._compat.memory import has_own_memory
 from safetorch._core.operand import Aspect, Operand, Origin, Unknown
 from safetorch._core.place import MACHINERY, Place, outwards, owners, place_among, printable
 from safetorch._core.row import Args, Kwargs
-from safetorch._core.tensors import bytes_needed, lies_in, plain
+from safetorch._core.tensors import MOST_READ, bytes_needed, lies_in, plain
 from safetorch._source.expressions import (
     Act,
     Expression,
@@ -43,7 +43,6 @@ _TARGETS: dict[str, Callable[..., Expression]] = {
     "__setitem__": ast.Subscript,
 }
 _MOST_CALLERS = 64
-_MOST_READ = 2**21  # elements
 
 
 def _is_machinery(frame: FrameType) -> bool:
@@ -349,6 +348,6 @@ class Scene:
         return (
             has_own_memory(tensor)
             and not tensor.is_mps  # waiting for it could use up an error that is still to come
-            and tensor.numel() <= _MOST_READ
+            and tensor.numel() <= MOST_READ
             and bytes_needed(tensor) <= tensor.untyped_storage().nbytes()
         )

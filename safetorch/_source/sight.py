@@ -158,3 +158,17 @@ def tests_exact_type(code: CodeType) -> bool:
     )
     kinds = (spelling(code, act.operands[-1]) for act in _calls(code, "isinstance") if act.operands)
     return is_compared or any(re.search(r"[a-z0-9]Tensor\b", kind) for kind in kinds)
+
+
+def is_reset_in_sight(frames: Sequence[FrameType], attribute: str) -> bool:
+    """Is None assigned to an attribute of this name, other than where its owner is built?"""
+    codes = (
+        code for sight in _sights(frames) for code in sight.codes if attribute in code.co_names
+    )
+    acts = (
+        act for code in codes if code.co_name != "__init__" for act in program(code).acts.values()
+    )
+    stores = (act.operands[1:] for act in acts if act.name == "__setattr__")
+    return any(
+        name.value == attribute and getattr(new, "value", new) is None for name, new in stores
+    )

@@ -52,8 +52,11 @@ def _is_used_earlier(code: CodeType, offset: int, through: Expression, is_privat
 
 
 @by_identity
-def _edit(code: CodeType, offset: int, through: Expression) -> str:
-    """The out-of-place form of the user's own statement, which writes to the tensor `through`."""
+def _edit(code: CodeType, offset: int, through: Expression, has_twin: bool) -> str:
+    """The out-of-place form of the user's own statement, which writes to the tensor `through`.
+
+    `has_twin` tells if the operation gives the same out of place.
+    """
     act = act_at(code, offset)
     if act is None:
         return "write it out of place"
@@ -95,7 +98,10 @@ def _edit(code: CodeType, offset: int, through: Expression) -> str:
             f"give the write a statement of its own, after the other uses of {name} in this one,"
             f" and put {name} = {name}.clone(){scope} just before it"
         )
-    return f"put {name} = {name}.clone(){scope} before the write, or write it out of place"
+    return (
+        f"put {name} = {name}.clone(){scope} before the write"
+        + ", or write it out of place" * has_twin
+    )
 
 
 def copy_for_saver(item: Outdated | None) -> str:
@@ -127,9 +133,8 @@ def finding_for(item: Outdated | None, write: Write, repair: Repair | None = Non
         )
         fix += " into a clone() of the whole tensor" * (is_statement and write.is_to_a_part)
     else:
-        fix = _edit(code, offset, write.through)
-        if re.fullmatch(_DIFFERS_OUT_OF_PLACE, write.name):
-            fix = fix.removesuffix(", or write it out of place")
+        has_twin = not re.fullmatch(_DIFFERS_OUT_OF_PLACE, write.name)
+        fix = _edit(code, offset, write.through, has_twin)
     if repair and (write.is_entangled or write.line.has_neighbour()):
         fix = f"{copy_for_saver(item)}; or, if no other view or later step needs its memory, {fix}"
         repair = repair._replace(edit="")

@@ -1197,6 +1197,12 @@ SHAPES = [
     ),
     ("text = np.array('1'); torch.from_numpy(text<|.astype(int)>)", "holds text"),
     ("bias = None; x.float().view(-1) @ rand(6, 2)< + bias|>", "`if bias is not None`"),
+    ("counts = torch.ones(3).long(); x // counts<|[:, None]>", "write counts[:, None]"),
+    ("h = torch.concat([x, x], axis=<0|-1>)\nnn.Linear(4, 1)(h)", "to join features"),
+    (
+        "i = torch.zeros(3, 3).long(); x.gather(index=i, dim=1)<|[:, :2]> + x",
+        "(3, 3) and `x` (3, 2)",
+    ),
 ]
 
 FROM_THE_GRAPH = r"for it$|turned \(|flattened \d|for that view|the map is|as size\(0\), first"

@@ -263,3 +263,16 @@ def test_write_that_differs_out_of_place_is_told_only_to_clone(name):
         assert seeded(program, False) == seeded(program, True)
     (entry,) = safetorch.report()
     assert "y = y.clone()" in entry["fix"] and "out of place" not in entry["fix"]
+
+
+def test_state_that_a_helper_resets_is_detached_unless_it_is_none():
+    def forget(model):
+        model.h = None
+
+    model = nn.GRUCell(1, 1)
+    forget(model)
+    with safetorch.patch():
+        for _ in range(2):
+            model.h = model(torch.ones(1), model.h)
+            model.h.backward()
+    assert safetorch.report()[0]["fix"].endswith("unless it is None, model.h = model.h.detach()")

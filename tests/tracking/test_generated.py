@@ -46,7 +46,6 @@ def offloaded(x, w):
 
 NAMES = {
     "torch": torch,
-    "nn": nn,
     "types": types,
     "checkpoint": checkpoint,
     "Saves": Saves,
@@ -60,16 +59,16 @@ def statements(choices, most):
     return st.lists(line, min_size=2, max_size=most)
 
 
-def outcome(source):
-    exec(source, names := dict(NAMES))
+def outcome(source, nn=nn):
+    exec(source, names := NAMES | {"nn": nn})
     try:
         return seeded(names["program"])
     except RuntimeError as error:
         return error.with_traceback(None) if safetorch.explain(error) else pytest.fail(source)
 
 
-def repairs(lines_of, build):
-    """Run programs under patch(). `build(lines, mended)` applies the hand fix at those lines."""
+def repairs(lines_of, build, swaps=False):
+    """Run programs with guards. `build(lines, mended)` applies the hand fix at those lines."""
     programs = []
 
     @settings(max_examples=EXAMPLES)
@@ -79,11 +78,12 @@ def repairs(lines_of, build):
 
     collect()
     plain = [outcome(build(lines, ())) for lines in programs]
-    with safetorch.patch():
+    with safetorch.patch(guards=not swaps):
         guarded = []
         for lines in programs:
             safetorch.report(clear=True)
-            guarded.append((outcome(build(lines, ())), safetorch.report()))
+            got = outcome(build(lines, ()), safetorch.nn if swaps else nn)
+            guarded.append((got, safetorch.report()))
     count = 0
     for lines, expected, (got, report) in zip(programs, plain, guarded, strict=True):
         source = build(lines, ())
@@ -240,3 +240,33 @@ def test_carried_states():
         return source.replace("sum(), x)", "sum(), x, retain_graph=True)") if mended else source
 
     assert repairs(statements(between, 4), detached) > FEWEST
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+@pytest.mark.parametrize("keeps", [False, True])
+def test_states_among_updates(swaps, keeps):
+    """Only a training step is followed by a detach. The other writes leave a program faulty."""
+    train = f"h = cell(x, h); zero(); h.sum().backward(retain_graph={keeps}); step(); zero()"
+    between = [
+        *[(train, train + "; h = h.detach()")] * 4,
+        "h = cell(x, h)",
+        "h = h * 0.5",
+        "scale(cell); h = cell(x, h)",
+        "scale(other)",
+        "look(cell(x).sum(), x)",
+        "look(h.sum() + x.sum(), x, retain_graph=True)",
+        "other(x).sum().backward(retain_graph=True)",
+    ]
+    head = [
+        "cell, other, x = nn.GRUCell(2, 2), nn.Linear(2, 2), torch.ones(2, requires_grad=True)",
+        "optimizer, look = torch.optim.SGD(cell.parameters(), lr=0.5), torch.autograd.grad",
+        "step, zero, h = optimizer.step, optimizer.zero_grad, cell(x)",
+        "scale = torch.no_grad()(lambda layer: [w.mul_(0.9) for w in layer.parameters()])",
+    ]
+    build = builder(head, ["cell(x, h).sum().backward()", "return cell.weight_hh.grad"])
+    count = repairs(
+        statements(between, 5),
+        lambda lines, mended: build(lines, range(99) if mended else ()),
+        swaps,
+    )
+    assert count > FEWEST
