@@ -16,7 +16,8 @@ from safetorch._core.place import Place
 from safetorch._core.tensors import Geometry, tensors_in
 from safetorch._tracking import graph
 from safetorch._tracking.history import clock, is_for_weights
-from safetorch._tracking.marks import CUT, MARK, Mark, back_to_layer, cut_at_steps, has_met_a_step
+from safetorch._tracking.marks import CUT, Mark, back_to_layer, cut_at_steps, has_met_a_step
+from safetorch._tracking.passes import MARK
 
 _KEY = "safetorch.detached"
 

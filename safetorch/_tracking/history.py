@@ -44,7 +44,6 @@ class _Clock:
         "retained_at",
         "stepped_at",
         "ticks",
-        "trained_at",
         "whole_at",
     )
 
@@ -54,7 +53,6 @@ class _Clock:
         self.stepped_at = self.retained_at = 0  # the ticks of the last step and kept graph
         self.whole_at = self.partial_at = 0  # the tick of the last such backward of each kind
         self.accumulated_at = 0  # that of the last backward that wrote to .grad
-        self.trained_at = 0  # that of the last with a kept graph that was for any weight
         self.cut_at = -1  # the tick of the last RNN state that was detached with its graph kept
 
 

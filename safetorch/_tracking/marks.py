@@ -24,10 +24,10 @@ from safetorch._tracking import graph
 from safetorch._tracking.by_owner import ByOwner
 from safetorch._tracking.history import clock, steps
 from safetorch._tracking.journal import is_parameter
-from safetorch._tracking.passes import Passes
+from safetorch._tracking.passes import MARK, Passes
 from safetorch._tracking.timeline import outdated_in
 
-MARK, CUT, _WANTED = "safetorch.state", "safetorch.cut", "safetorch.wanted"
+CUT, _WANTED = "safetorch.cut", "safetorch.wanted"
 ACROSS = (-1,)  # gradients flow across an update of the weights
 # A state this far from its layer's output is not simply carried. The cap keeps unrolling linear.
 LONGEST_WALK = 256
@@ -52,27 +52,24 @@ class Mark:
     gradient: tuple[Any, ...] = ()  # see gradient_of
     is_frozen = False
     may_span_steps = False  # it continues a call that was frozen, or has had a backward
-    passes: Any = None  # under the swap, those through its sequence
+    passes: Any = None  # the backwards through its sequence
     passed = 0  # their count when it was made
     refused: tuple[Place, str] | None = None  # why it was spent but not detached
 
     def attach(self, result: Any) -> None:
         parts: Any = (result,) if type(result) is Tensor else tuple(tensors_in(result))
-        if is_first := not PATCH.on and self.passes is None:
+        if is_first := self.passes is None:
             self.passes = Passes()
         for part in parts:
             if (node := part.grad_fn) is not None:
                 node.metadata[MARK] = self
-                if is_first:
-                    node.register_prehook(self.passes.note)
+                if is_first and self.passes.needs_hook:
+                    node.register_prehook(self.passes.hook)
         for earlier in self.after:
             earlier.uses += 1
             earlier.used_by = self.since
 
     def has_had_a_backward(self) -> bool:
-        """One for weights. patch() counts only those that keep their graph, through any layer."""
-        if self.passes is None:
-            return self.tick < clock.trained_at
         return bool(self.passed < self.passes.for_weights)
 
     def __del__(self) -> None:
@@ -186,8 +183,8 @@ def check(stale: Rule, args: Args, kwargs: Kwargs) -> Followup | None:
             not is_unrolled
             and (live.is_frozen or live.gradient != mark.gradient or live.has_had_a_backward())
         )
-        if live.passes is not None and live.passes is mark.after[0].passes is mark.after[-1].passes:
-            mark.passes, mark.passed = live.passes, live.passes.for_weights
+    if mark.after and (passes := mark.after[0].passes) is mark.after[-1].passes:
+        mark.passes, mark.passed = passes, passes.for_weights
     mark.is_frozen = mark.after[0].is_frozen if is_unrolled else is_frozen(layer)
     return suspect, mark.attach
 

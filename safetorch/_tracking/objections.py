@@ -17,7 +17,6 @@ from safetorch._tracking.history import clock
 from safetorch._tracking.marks import (
     ACROSS,
     LONGEST_WALK,
-    MARK,
     Mark,
     back_to_layer,
     crossed_a_step,
@@ -28,6 +27,7 @@ from safetorch._tracking.marks import (
     is_wanted,
     weight_versions,
 )
+from safetorch._tracking.passes import MARK
 
 # What may lie between a state and its layer. Matrix products, attention and decompositions pick
 # their kernel by whether an input requires grad, so they round otherwise after the fix's detach.
@@ -118,7 +118,7 @@ def _has_trained(mark: Mark, layer: Any) -> bool:
         return True
     if PATCH.on and clock.partial_at <= mark.tick < clock.whole_at:
         return True
-    if not (mark.passes.is_trained if mark.passes else mark.tick < clock.accumulated_at):
+    if not (mark.passes.is_trained if mark.passes.needs_hook else mark.tick < clock.accumulated_at):
         return False
     now = gradient_of(layer)
     is_new = (

@@ -37,7 +37,7 @@ from safetorch._core.switch import PATCH
 from safetorch._core.tensors import PLAIN, lies_in, share_storage
 from safetorch._engine.outcome import settle
 from safetorch._source.handlers import is_handled
-from safetorch._tracking import graph, history
+from safetorch._tracking import graph, history, passes
 from safetorch._tracking.journal import Journal, end_of_backward, journal_of, restorable
 from safetorch._tracking.runs import Line
 from safetorch._tracking.timeline import (
@@ -272,7 +272,7 @@ def before_backward(args: Args, kwargs: Kwargs) -> Followup | None:
     if args[2]:
         history.clock.retained_at = history.clock.ticks
         if history.is_for_weights(args[4]):
-            history.clock.trained_at = history.clock.ticks
+            passes.note_kept(args[0])
     if kwargs.get("accumulate_grad"):
         history.clock.accumulated_at = history.clock.ticks
     if frees and args[0]:

@@ -267,6 +267,7 @@ def clamped_in_mid_sequence(nn):
 def scaled_once_in_mid_sequence(nn):
     cell, x = nn.GRUCell(3, 2), torch.randn(3, 1, 3)
     state = cell(x[1], cell(x[0]))
+    nn.Linear(3, 1)(x).sum().backward(retain_graph=True)  # some other model's
     with torch.no_grad():
         for weight in cell.parameters():
             weight.mul_(0.9)
