@@ -55,7 +55,7 @@ from safetorch._rules import (
     view_copy,
     windows,
 )
-from safetorch._tracking import bounds, cuts, history, marks, meetings, writes
+from safetorch._tracking import bounds, cuts, fused, history, marks, meetings, writes
 from safetorch._tracking.restore import before_backward, meets_a_later_history
 
 Rules = tuple[Rule, ...]
@@ -299,7 +299,7 @@ ROWS = [
     *_layers(
         "RNN LSTM GRU RNNCell LSTMCell GRUCell",
         (devices.left_behind, dtypes.layer_input, recurrent.wrong_shape, state.stale),
-        check=partial(marks.check, state.stale),
+        check=state.check,
         outruns=bounds.layer_outruns,
         swap=True,
     ),
@@ -375,6 +375,7 @@ ROWS = [
         check=_BEFORE_BACKWARD,
     ),
     *_one(lookup.AFTER_STEP, (), "self", T.NO_RETRY, check=history.note_step),
+    *_rows("torch:{}", lookup.FUSED_STEPS, (), "weights", T.NO_RETRY, check=fused.check),
     *_methods("register_hook retain_grad", (), "input", T.NO_RETRY, check=writes.watch_hook),
     *_methods("requires_grad_", (), "input", T.NO_RETRY, check=marks.note_wanted),
     *_methods("numpy", (attached.to_numpy,), "input", T.ALIASES),

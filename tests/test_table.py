@@ -15,7 +15,7 @@ from safetorch._core.row import Trait
 from safetorch._table import ROWS
 
 # A scenario takes the row's callable and `ok`, and makes its mistake when `ok` is false.
-# Each is (scenario, rule, what happens).
+# Each is (scenario, rule, what happens); "silent" is explained, where plain torch runs on.
 SCENARIOS = {}
 
 
@@ -231,6 +231,22 @@ explained(
     "_engine_run_backward", "no-graph", lambda f, ok: torch.ones((), requires_grad=ok).backward()
 )
 explained("Optimizer._optimizer_step_code", "stepped-parameter", lambda f, ok: stepped(ok))
+
+
+def fused_step(kind, ok):
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad, loss = torch.ones(2), weight.square().sum()
+    steps = [loss.backward, kind([weight], fused=True).step]
+    return [step() for step in steps[:: 1 if ok else -1]], weight
+
+
+for kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad):
+    scenario(
+        f"_fused_{kind.__name__.lower()}_",
+        "stepped-parameter",
+        "silent",
+        lambda f, ok, kind=kind: fused_step(kind, ok),
+    )
 explained("numpy", "attached-tensor", lambda f, ok: f(torch.ones(1, requires_grad=not ok)))
 explained(
     "__deepcopy__",
@@ -300,13 +316,14 @@ def test_row(row, way, program, rule, action):
         return lambda: program(resolve(row, module), ok)
 
     expected = seeded(run(torch, True))
-    failure = None if action == "raised" else plain_failure(run(torch, False))
+    is_ours, action = action in ("raised", "silent"), "explained" if action == "silent" else action
+    failure = None if is_ours else plain_failure(run(torch, False))
     module = safetorch if way == "swap" else torch
     if way == "patch" or row.name.endswith(("_norm", "bilinear")):  # these call it through a layer
         safetorch.patch()
     assert seeded(run(module, True)) == expected
     assert not found()
-    if action != "raised" and failure is None:
+    if not is_ours and failure is None:
         assert rule is None or not torch.__version__.startswith("2.13")
         return
     if action == "repaired":

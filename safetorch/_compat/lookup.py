@@ -21,6 +21,7 @@ def is_from_torch(thing: Any) -> bool:
 MAKE_GRADS = "torch.autograd:_make_grads"
 RUN_BACKWARD = "torch.autograd:_engine_run_backward"
 AFTER_STEP = "torch.optim:Optimizer._optimizer_step_code"
+FUSED_STEPS = "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
 NORM_BASES = "modules.batchnorm._BatchNorm modules.instancenorm._InstanceNorm"
 NATIVE_FUNCTIONALS = "torch._C._nn"
 # torch keeps one builtin under several of these, and compares them with `is`.

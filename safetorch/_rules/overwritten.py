@@ -85,7 +85,8 @@ def stepped(op: Operation) -> Finding | None:
         )
     step = _step_that_changed(item, size, now)
     finding = step and _stepped_at(step.place, op)
-    if finding and step and step.is_fused:
+    optimizer = step and step.optimizer()
+    if finding and optimizer and any(group.get("fused") for group in optimizer.param_groups):
         silent = (
             "a fused optimizer does this unnoticed, so plain torch would run on with wrong"
             " gradients"

@@ -5,7 +5,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from safetorch._compat.autograd import in_recomputation, running_backward
 from safetorch._compat.bytecode import parameters
@@ -13,18 +13,18 @@ from safetorch._core.finding import Change, Finding, Repair
 from safetorch._core.operand import Operand, Unknown
 from safetorch._core.operation import Operation
 from safetorch._core.place import Place
-from safetorch._core.row import rule
+from safetorch._core.row import Args, Followup, Kwargs, rule
 from safetorch._core.switch import PATCH
-from safetorch._core.tensors import tensors_in
+from safetorch._core.tensors import PLAIN, tensors_in
 from safetorch._engine.outcome import settle
 from safetorch._source.liveness import called_on, is_copied, is_last_assigned_here, is_reset_below
 from safetorch._source.sight import (
     asks_for_some_gradients,
     is_in_sight,
     is_reset_in_sight,
-    may_want_a_gradient,
+    wanted_values,
 )
-from safetorch._source.values import takes_items
+from safetorch._source.values import is_a, takes_items
 from safetorch._tracking import cuts, graph, marks
 from safetorch._tracking.objections import objection
 
@@ -85,9 +85,9 @@ def after_a_detach(outputs: Any, inputs: Any) -> Finding | None:
             cuts.needless(outputs, inputs) if inputs else None,
         )
         or _refusal(
-            "this loss also uses an RNN state from an earlier step, which was detached for the"
-            " layer alone",
-            "after each update of its weights, replace the state with its .detach()",
+            "this loss reaches an RNN state from an earlier step, past the detach that was made for"
+            " the layer alone",
+            "after each training step, a skipped one too, replace the state with its .detach()",
             cuts.passed_by(outputs, inputs),
         )
         or _refusal(
@@ -105,20 +105,32 @@ def differs(op: Operation) -> Finding | None:
     return after_a_detach(op.get("outputs"), op.get("inputs"))
 
 
+def _check_backward(place: Place, gradients: Any) -> None:
+    """The swap has no guard on backward, so this hook on a call's nodes stands in for that."""
+    run = running_backward()
+    finding = run and after_a_detach(run.outputs, run.inputs)
+    if finding and (outcome := settle("stale-state", finding, place)):
+        outcome()
+
+
 def _watched(cut: cuts.Cut, result: Any) -> Any:
-    """The swap has no guard on backward, so a hook on the call's nodes stands in for that."""
-    place = cut.place
-
-    def before_node(gradients: Any) -> None:
-        run = running_backward()
-        finding = run and after_a_detach(run.outputs, run.inputs)
-        if finding and (outcome := settle("stale-state", finding, place)):
-            outcome()
-
     for node in cut.attach(result):
         if not PATCH.on:
-            node.register_prehook(before_node)
+            node.register_prehook(partial(_check_backward, cut.place))
     return result
+
+
+def check(args: Args, kwargs: Kwargs) -> Followup | None:
+    """Once a layer has needed a detach, the swap watches its later sequences too."""
+    followup: Any = marks.check(stale, args, kwargs)
+    if PATCH.on or not followup or (place := marks.cut_at_steps.of(args[0])) is None:
+        return followup  # type: ignore[no-any-return]
+
+    def attach(result: Any) -> None:
+        for node in followup[1](result):
+            node.register_prehook(partial(_check_backward, place))
+
+    return followup[0], attach
 
 
 def _is_called_on(op: Operation, part: Tensor, *methods: str) -> bool:
@@ -127,11 +139,16 @@ def _is_called_on(op: Operation, part: Tensor, *methods: str) -> bool:
     return any(op.scene.evaluate(one) is part for name in methods for one in called_on(code, name))
 
 
+def _may_be(value: Any, state: Tensor) -> bool:
+    """Under patch() a guard sees what the others turn out to be. The swap has none there."""
+    is_other = is_a(value, nn.Module) or (type(value) in PLAIN and value.is_leaf)
+    return value is state if PATCH.on else not is_other
+
+
 def _objection(op: Operation, part: Tensor, origins: Any, learns: bool) -> str | None:
     frames = op.scene.frames
-    # The swap guards no method, and so cannot see which tensor that is called on.
-    if not PATCH.on and may_want_a_gradient(frames):
-        return "requires_grad_() may ask for its own gradient: write .detach().requires_grad_()"
+    if any(_may_be(one, part) for one in wanted_values(frames)):
+        return "its own gradient may be asked for: write .detach().requires_grad_()"
     if _is_called_on(op, part, "retain_grad", "register_hook"):
         return "its own gradient is asked for: write .detach().requires_grad_()"
     values = (value for _, value in op.scene.variables())

@@ -12,19 +12,19 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
-from torch import nn
-
 from safetorch._compat.bytecode import by_identity, listing, parameters
 from safetorch._compat.memory import WAYS_TO_BASE
+from safetorch._core.operand import Unknown
 from safetorch._core.place import MACHINERY, USER, owners
-from safetorch._core.tensors import PLAIN
-from safetorch._source.expressions import Act, Expression, program, spelling
+from safetorch._core.tensors import items_of
+from safetorch._source.expressions import Act, Expression, opaque, program, spelling
 from safetorch._source.liveness import REPLACING, RESHAPING, calls_builtin
 from safetorch._source.models import functions_beside
-from safetorch._source.values import Scope, is_a
+from safetorch._source.values import Scope
 
 Test = Callable[[CodeType], bool]
-_MAKES_NEW = r"\b(detach|clone|zeros|ones|rand|tensor)\w*\("
+_DIFFERENTIATE = ("grad", "jacobian", "hessian", "vjp", "jvp", "vhp", "hvp")
+_NO_STATE = r"\b(detach|clone|zeros|ones|rand|tensor)\w*\(|param|weight"
 _UNNAMED_CALLS = ("forward", "__call__")
 
 
@@ -75,33 +75,39 @@ def _calls(code: CodeType, name: str) -> list[Act]:
     return [act for act in acts if name in (getattr(act.callee, k, "") for k in ("attr", "id"))]
 
 
+@by_identity
+def _differentiated(code: CodeType) -> list[Expression]:
+    """What it asks a gradient for, where it does not ask for all."""
+    calls = [act for name in _DIFFERENTIATE for act in _calls(code, name)]
+    given = [[*act.operands[1:2], act.keywords.get("inputs", opaque())][0] for act in calls]
+    chosen = (act.keywords.get("inputs") for act in _calls(code, "backward"))
+    return given + list(filter(None, chosen))
+
+
 def asks_for_some_gradients(code: CodeType) -> bool:
-    return bool(_calls(code, "grad")) or any(
-        "inputs" in act.keywords for act in _calls(code, "backward")
-    )
+    return bool(_differentiated(code))
 
 
 @by_identity
-def _switched_on(code: CodeType) -> list[Expression]:
-    """What it calls requires_grad_() on, other than to clear that or on a tensor just made."""
-    return [
+def _wanted(code: CodeType) -> list[Expression]:
+    """That, and what it calls requires_grad_() on, unless those are weights or just made."""
+    switched_on = [
         act.callee.value
         for act in _calls(code, "requires_grad_")
         if type(act.callee) is ast.Attribute
         and all(getattr(one, "value", 1) for one in (*act.operands, *act.keywords.values()))
-        and not re.search(_MAKES_NEW, spelling(code, act.callee))
     ]
+    nodes = _differentiated(code) + switched_on
+    return [node for node in nodes if not re.search(_NO_STATE, spelling(code, node))]
 
 
-def may_want_a_gradient(frames: Sequence[FrameType]) -> bool:
-    """May requires_grad_() be called on a tensor that has a history, where it does nothing?"""
+def wanted_values(frames: Sequence[FrameType]) -> Iterator[Any]:
+    """Whatever a gradient may be wanted for. It is unknown, unless its function is running."""
     running = {id(frame.f_code): frame for frame in frames}
     for code in (code for sight in _sights(frames) for code in sight.codes):
-        for node in _switched_on(code):
-            value: Any = Scope(running[id(code)])[node] if id(code) in running else None
-            if not (is_a(value, nn.Module) or (type(value) in PLAIN and value.is_leaf)):
-                return True
-    return False
+        for node in _wanted(code):
+            value = Scope(running[id(code)])[node] if id(code) in running else Unknown()
+            yield from items_of(value) if type(value) in (list, tuple) else [value]
 
 
 def reads_frames(code: CodeType) -> bool:

@@ -3,7 +3,7 @@
 The fix replaces the user's variable. The repair leaves it as it was, with its graph.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakSet
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from safetorch._compat import autograd
 from safetorch._compat.autograd import Node
+from safetorch._compat.layers import own_parameters
 from safetorch._compat.memory import address, unobserved
 from safetorch._core.place import Place
 from safetorch._core.tensors import Geometry, tensors_in
@@ -30,7 +31,7 @@ class Cut:
     """The detach for one call. It lives in the nodes of that call's results."""
 
     def __init__(self, place: Place) -> None:
-        self.place = place
+        self.place, self.token = place, object()
         self.kept: list[Mark] = []  # the calls behind it whose graphs have not been freed
         self.kept_at = -1  # the tick of the last of them
         self.states: list[tuple[Tensor, tuple[int, Geometry]]] = []
@@ -39,7 +40,7 @@ class Cut:
         """This also marks its nodes, back to its layer's, as cut off from those made next."""
         clock.ticks += any(mark.tick == clock.ticks for mark in self.kept)  # the swap saw no step
         for node in back_to_layer(state.grad_fn):
-            node.metadata[CUT] = autograd.next_sequence_number(), self.place
+            node.metadata[CUT] = autograd.next_sequence_number(), self.place, self.token
         # Or each window would keep the one before it alive.
         for node in graph.walk([state.grad_fn]) if live else ():
             if (earlier := node.metadata.get(_KEY)) is not None:
@@ -75,8 +76,8 @@ class Cut:
 live: WeakSet[Cut] = WeakSet()
 
 
-def _met_by(outputs: Iterable[Any], cuts: list[Cut]) -> Iterable[tuple[Cut, Mark]]:
-    for node in graph.walk(graph.roots_of(outputs)) if cuts else ():
+def _met_by(roots: list[Node], cuts: list[Cut]) -> Iterator[tuple[Cut, Mark]]:
+    for node in graph.walk(roots) if cuts else ():
         if (cut := node.metadata.get(_KEY)) in cuts:
             yield cut, node.metadata[MARK]
 
@@ -84,25 +85,40 @@ def _met_by(outputs: Iterable[Any], cuts: list[Cut]) -> Iterable[tuple[Cut, Mark
 def moved(outputs: Iterable[Any]) -> Place | None:
     """A detach in this graph whose state has been given other memory since."""
     with unobserved():
-        met = _met_by(outputs, [cut for cut in live if cut.has_moved()])
+        met = _met_by(graph.roots_of(outputs), [cut for cut in live if cut.has_moved()])
         return next((cut.place for cut, _ in met), None)
+
+
+def _cut_before(nodes: Iterable[Node], roots: list[Node]) -> Iterator[tuple[Node, Place]]:
+    """Those that were cut off before the roots were made. Another thread numbers its nodes apart,
+    so a detach that the roots lead to counts too."""
+    entries = [(node, *node.metadata[CUT]) for node in nodes if CUT in node.metadata]
+    last = max(map(autograd.sequence_number, roots), default=0)
+    met = {cut.token for cut, _ in _met_by(roots, list(live) if entries else [])}
+    return ((node, place) for node, at, place, token in entries if at <= last or token in met)
 
 
 def crossed(outputs: Iterable[Any], inputs: Iterable[Any]) -> Place | None:
     """A detach that a gradient of these outputs, asked for one of these tensors, would cross."""
     with unobserved():
-        last = max(map(autograd.sequence_number, graph.roots_of(outputs)), default=0)
-        cuts = [node.metadata.get(CUT) for node in graph.roots_of(inputs)]
-    return next((place for at, place in filter(None, cuts) if at <= last), None)
+        found = _cut_before(graph.roots_of(inputs), graph.roots_of(outputs))
+    return next((place for _, place in found), None)
 
 
 def needless(outputs: Iterable[Any], inputs: Any) -> Place | None:
     """A detach that this backward, for just some weights, would have done without."""
     with unobserved():
-        for cut, mark in _met_by(outputs, [cut for cut in live if cut.kept_at >= 0]):
+        for cut, mark in _met_by(
+            graph.roots_of(outputs), [cut for cut in live if cut.kept_at >= 0]
+        ):
             if id(mark.layer()) not in cut_at_steps and cut.withholds(inputs):
                 return cut.place
     return None
+
+
+def _is_for(layer: Any, inputs: Any) -> bool:
+    """Does a backward for these inputs go into the layer?"""
+    return not inputs or not {*map(id, inputs)}.isdisjoint(map(id, own_parameters(layer).values()))
 
 
 def passed_by(outputs: Iterable[Any], inputs: Any) -> Place | None:
@@ -111,25 +127,28 @@ def passed_by(outputs: Iterable[Any], inputs: Any) -> Place | None:
         return None
     with unobserved():
         roots = graph.roots_of(outputs)
-        last = max(map(autograd.sequence_number, roots), default=0)
-        nodes = {node: node.metadata.get(MARK) for node in graph.walk(roots)}
-        # A state that is only carried along, as for acting, shows no need of the fix.
-        for node, mark in nodes.items() if is_for_weights(inputs) else ():
-            cut = mark and node.metadata.get(_KEY)
-            if cut and cut.kept_at >= 0 and (layer := mark.layer()) is not None:
+        nodes = list(graph.walk(roots))
+        marks = {node: node.metadata[MARK] for node in nodes if MARK in node.metadata}
+        calls = [
+            (n, mark, layer) for n, mark in marks.items() if (layer := mark.layer()) is not None
+        ]
+        for node, _, layer in calls:
+            cut = node.metadata.get(_KEY)
+            # A state that is only carried along, as for acting, shows no need of the fix.
+            if cut and cut.kept_at >= 0 and _is_for(layer, inputs):
                 cut_at_steps.note(layer, cut.place)
                 clock.cut_at = max(clock.cut_at, cut.kept_at)
-        layers = [layer for mark in nodes.values() if mark and (layer := mark.layer()) is not None]
-        repaired = next(filter(None, map(cut_at_steps.of, layers)), None)
-        for node, mark in nodes.items():
-            at, place = node.metadata.get(CUT, (last + 1, None))
-            # The fix detaches after every step: also a state that no later call has met, and
-            # those of the other layers that its line calls.
-            layer = mark and mark.layer()
-            is_carried = layer is not None and mark.uses and mark.tick <= clock.cut_at
-            if repaired and (is_carried or layer is not None and has_met_a_step(mark, layer)):
-                at, place = last, repaired
-            if at <= last:
-                conditions = set(map(graph.condition, graph.walk([node])))
-                return None if conditions & {graph.FREED, graph.OUTDATED} else place
-    return None
+        behind = dict(_cut_before(nodes, roots))
+        # The fix detaches after every step: also a state that no later call has met, and those of
+        # the other layers that its line calls.
+        if repaired := next(filter(None, (cut_at_steps.of(layer) for *_, layer in calls)), None):
+            sequences = {mark.passes for mark in marks.values()} if is_for_weights(inputs) else ()
+            spanning = {passes for passes in sequences if passes.spans_a_reset()}
+            for node, mark, layer in calls:
+                is_carried = mark.uses and (mark.tick <= clock.cut_at or mark.passes in spanning)
+                if is_carried or has_met_a_step(mark, layer):
+                    behind[node] = repaired
+        if (first := next((node for node in nodes if node in behind), None)) is None:
+            return None
+        conditions = set(map(graph.condition, graph.walk([first])))
+        return None if conditions & {graph.FREED, graph.OUTDATED} else behind[first]

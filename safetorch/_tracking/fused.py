@@ -1,72 +1,81 @@
-"""A fused optimizer's step, whose kernel moves no version counter.
+"""The kernels of fused optimizers, which move no version counter.
 
 With that done here, torch's own check stops a backward that needs the old weights, as it does after
 any other step.
 """
 
+import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from safetorch._compat import memory
 from safetorch._compat.memory import address, base_of, storage_holders, use_count
-from safetorch._core.tensors import PLAIN, live_tensors
-from safetorch._tracking.by_owner import ByOwner
+from safetorch._compat.tracing import is_tracing
+from safetorch._core.modes import mode_for
+from safetorch._core.row import FAILED, Args, Followup, Kwargs
+from safetorch._core.tensors import live_tensors
+from safetorch._tracking.holders import FROZEN_AT_START
+from safetorch._tracking.journal import journal_of
 from safetorch._tracking.sweep import young_tensors
 
-_views = ByOwner()  # for each optimizer, and each count of its weights' holders: the views found
+Counts = dict[int, int]  # for each weight's address, how many other tensors share its memory
+_views: dict[tuple[Any, ...], dict[int, list[weakref.ref[Tensor]]]] = {}  # as found, by counts
 
 
-def count_step(optimizer: Any, weights: list[Tensor]) -> None:
-    if _has_written(optimizer):
-        spared = _with_views_alone(optimizer, weights)
-        memory.count_writes([one for one in weights if address(one) not in spared])
-
-
-def _has_written(optimizer: Any) -> bool:
-    """A wrapper leaves that to the optimizer inside it, and a GradScaler's flag stops the kernel.
-    On a GPU, reading that flag would synchronise."""
-    own = vars(optimizer)
-    flag = own.get("found_inf")
+def check(args: Args, kwargs: Kwargs) -> Followup | None:
+    # A GradScaler's flag stops the kernel. On a GPU, reading it would synchronise.
+    flag = kwargs.get("found_inf")
+    if mode_for("stepped-parameter") == "off" or is_tracing():
+        return None
     is_skipped = type(flag) is Tensor and flag.is_cpu and bool(flag)
-    return not (is_skipped or any(issubclass(type(one), Optimizer) for one in own.values()))
+    return None if is_skipped else (None, partial(_count, args[0]))
 
 
-def _with_views_alone(optimizer: Any, weights: list[Tensor]) -> Collection[int]:
-    """Those that no graph holds, and of which the program keeps views. A new version would rebuild
-    the views' nodes without their hooks, or make torch refuse the views."""
-    plain = (one for one in weights if type(one) in PLAIN and memory.COUNTS_HOLDERS)
-    # Python holds a weight, and so may the node that adds up its gradient. Views are the rest.
-    shared = {
-        address(one): others
-        for one in plain
-        if memory.has_own_memory(one) and (others := storage_holders(one) - 1)
-        if others < use_count(one) <= others + 2
-    }
-    if not shared:
-        return ()
-    known, key = _views.note(optimizer, {}), (*shared.items(),)
-    last = known.get(key)
-    found = {} if last == {} else _loose(shared, _at_hand(last or {}))
+def _count(weights: list[Tensor], result: Any) -> None:
+    if result is not FAILED:
+        with memory.unobserved():
+            spared = _spared(weights)
+            memory.count_writes([one for one in weights if address(one) not in spared])
+
+
+def _spared(weights: list[Tensor]) -> set[int]:
+    """A new version would rebuild the nodes of a weight's views without their hooks, or make torch
+    refuse the views. So a weight keeps its version if only the program's own views hold it."""
+    counts: Counts = {}
+    spared = set()
+    for one in filter(memory.has_own_memory, weights):
+        if (journal := journal_of(one)) is not None and journal.has_hooked_view:
+            spared.add(address(one))
+        # Python holds a weight, and so may the node that adds up its gradient.
+        elif memory.COUNTS_HOLDERS and 0 < (others := storage_holders(one) - 1) < use_count(one):
+            counts |= {address(one): others} if use_count(one) <= others + 2 else {}
+    return spared.union(_with_views_alone(counts) if counts else ())
+
+
+def _with_views_alone(counts: Counts) -> Collection[int]:
+    if gc.get_freeze_count() > FROZEN_AT_START:  # they could not be found
+        return counts
+    if len(_views) > 256:
+        _views.clear()
+    last = _views.get(key := (*counts.items(),))
+    remembered = (view() for views in (last or {}).values() for view in views)
+    found = _loose(counts, [*young_tensors(), *remembered])
     # The whole heap is searched only for new counts, or for views that have been there before.
     if last is None or not last.keys() <= found.keys():
-        found = _loose(shared, live_tensors())
-    known[key] = (last or {}) | {at: list(map(weakref.ref, views)) for at, views in found.items()}
+        found = _loose(counts, live_tensors())
+    _views[key] = (last or {}) | {at: list(map(weakref.ref, views)) for at, views in found.items()}
     return found.keys()
 
 
-def _at_hand(last: dict[int, list[weakref.ref[Tensor]]]) -> list[Any]:
-    return [*young_tensors(), *(view() for views in last.values() for view in views)]
-
-
-def _loose(shared: dict[int, int], tensors: list[Any]) -> dict[int, list[Tensor]]:
+def _loose(counts: Counts, tensors: list[Any]) -> dict[int, list[Tensor]]:
     """The views that only Python holds, for each weight that has no others."""
     views = defaultdict(list)
-    for one in {id(one): one for one in tensors if type(one) is Tensor}.values():
+    for one in {id(one): one for one in tensors if one is not None}.values():
         if base_of(one) is not None and use_count(one) == 1:
             views[address(base_of(one))].append(one)
-    return {at: views[at] for at, others in shared.items() if len(views[at]) == others}
+    return {at: views[at] for at, others in counts.items() if len(views[at]) == others}

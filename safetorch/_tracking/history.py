@@ -11,12 +11,8 @@ from torch import is_grad_enabled, nn
 from torch.overrides import has_torch_function_unary
 
 from safetorch._compat.autograd import sequence_number
-from safetorch._compat.memory import unobserved
-from safetorch._compat.tracing import is_tracing
-from safetorch._core.modes import mode_for
 from safetorch._core.place import Place, user_place
 from safetorch._core.row import Args, Kwargs
-from safetorch._tracking.fused import count_step
 
 OPTIMIZERS = "torch.optim"
 
@@ -31,7 +27,6 @@ class Backward(NamedTuple):
 class Step(NamedTuple):
     optimizer: weakref.ref[Any]
     place: Place
-    is_fused: bool
     tick: int
 
 
@@ -90,18 +85,8 @@ def backwards() -> list[Backward]:
 def note_step(args: Args, kwargs: Kwargs) -> None:
     clock.stepped_at = clock.ticks = clock.ticks + 1
     optimizer = args[0]
-    groups = [group for group in optimizer.param_groups if group.get("fused")]
-    if is_fused := bool(groups) and mode_for("stepped-parameter") != "off" and not is_tracing():
-        with unobserved():
-            weights = (weight for group in groups for weight in group["params"])
-            count_step(optimizer, [weight for weight in weights if weight.grad is not None])
     _steps.pop(id(optimizer), None)  # so that the newest comes last
-    _steps[id(optimizer)] = (
-        weakref.ref(optimizer),
-        user_place(sys._getframe()),
-        is_fused,
-        clock.ticks,
-    )
+    _steps[id(optimizer)] = (weakref.ref(optimizer), user_place(sys._getframe()), clock.ticks)
     if len(_steps) > 32:
         _steps.pop(next(iter(_steps)), None)
 

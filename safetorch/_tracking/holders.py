@@ -66,7 +66,7 @@ from safetorch._tracking.references import Variable, counts_vary, uncounted
 from safetorch._tracking.sweep import Aliases, Sweep, maker_of
 
 _FEW = 256  # unnamed holders; with more, as when a buffer is filled row by row, none is looked for
-_FROZEN_AT_START = 1000  # some releases of Python freeze a few hundred objects of their own
+FROZEN_AT_START = 1000  # some releases of Python freeze a few hundred objects of their own
 _UNNAMED = "something else that holds it, such as a list or an attribute"
 _verdicts: dict[tuple[Any, ...], tuple[str, Any]] = {}
 
@@ -403,7 +403,7 @@ def _other_holder(
     frames: list[FrameType], found: list[Variable], seeing: list[Tensor], own: Any, kept: int
 ) -> str:
     """Something that holds one of these tensors, other than the running calls and `own`."""
-    if gc.get_freeze_count() > _FROZEN_AT_START:  # a view in a list could not be found
+    if gc.get_freeze_count() > FROZEN_AT_START:  # a view in a list could not be found
         return "perhaps an object that gc.freeze() has hidden"
     if uncounted(seeing, id(own)) != [id(one) == kept for one in seeing]:
         return _UNNAMED

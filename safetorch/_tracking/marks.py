@@ -56,18 +56,24 @@ class Mark:
     passed = 0  # their count when it was made
     refused: tuple[Place, str] | None = None  # why it was spent but not detached
 
-    def attach(self, result: Any) -> None:
+    def attach(self, result: Any) -> Any:
+        """It returns the nodes that it has hooked."""
         parts: Any = (result,) if type(result) is Tensor else tuple(tensors_in(result))
+        hooked = []
         if is_first := self.passes is None:
-            self.passes = Passes()
+            self.passes = Passes(self.layer)
+        elif self.passed:
+            self.passes.is_continued = True
         for part in parts:
             if (node := part.grad_fn) is not None:
                 node.metadata[MARK] = self
                 if is_first and self.passes.needs_hook:
                     node.register_prehook(self.passes.hook)
+                    hooked.append(node)
         for earlier in self.after:
             earlier.uses += 1
             earlier.used_by = self.since
+        return hooked
 
     def has_had_a_backward(self) -> bool:
         return bool(self.passed < self.passes.for_weights)

@@ -89,6 +89,8 @@ def _objection_if_kept(mark: Mark, ends: list[autograd.Node], asks_for_some: boo
         return "its weights were written in mid-sequence, and not by a training step"
     if mark.may_span_steps and not is_stepped_since(mark, layer):
         return "earlier backwards have gone through it, and other weights may have been updated"
+    if mark.passes.has_spanned_a_reset:
+        return "it has already gone on across a zero_grad(), where a step was skipped or unseen"
     if id(layer) in cut_at_steps:  # the program is known to need the fix
         return ""
     if _is_partly_stepped(mark, layer):

@@ -4,13 +4,14 @@ They tell a training step from a mere write, or a look at a gradient. The swap h
 backward; but a gradient for the layer's weights reaches a sequence's first call, which gets a hook.
 """
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
 from safetorch._compat.autograd import running_backward
+from safetorch._compat.layers import own_parameters
 from safetorch._compat.memory import unobserved
 from safetorch._core.switch import PATCH
 from safetorch._tracking import graph
@@ -20,22 +21,40 @@ MARK = "safetorch.state"  # the key of a call's `marks.Mark`, in its nodes' meta
 
 
 class Passes:
-    def __init__(self) -> None:
+    def __init__(self, layer: weakref.ref[Any]) -> None:
+        self.layer = layer
+        self.is_continued = False  # by a call, after one of them
+        self.has_spanned_a_reset = False
         self.needs_hook = not PATCH.on
         self.for_weights = 0  # it rises with each such backward; under patch(), each kept one
         self.is_freed = self.is_trained = False  # the second, if by one that wrote to .grad
         if PATCH.on:
             unhooked.add(self)
 
+    def spans_a_reset(self) -> bool:
+        """Ask before a backward. Gradients that are added up stay; if they have gone since the last
+        one, a training step has ended unseen, or was skipped."""
+        if not self.is_continued or (layer := self.layer()) is None:
+            return False
+        weights = (one for one in own_parameters(layer).values() if one is not None)
+        with unobserved():
+            gradients = (one.grad for one in weights if one.is_leaf and one.requires_grad)
+            return not any(one is not None and one.any() for one in gradients)
+
+    def count(self) -> None:
+        self.has_spanned_a_reset |= self.spans_a_reset()
+        self.for_weights += 1
+
     def hook(self, gradients: Any) -> None:
         if torch.compiler.is_compiling() or (run := running_backward()) is None:
             return
-        self.for_weights += is_for_weights(run.inputs)
+        if is_for_weights(run.inputs):
+            self.count()
         if not (run.keeps_graph or self.is_freed):
             self.is_freed, self.is_trained = True, run.accumulates and is_for_weights(run.inputs)
 
 
-unhooked: WeakSet[Passes] = WeakSet()
+unhooked: weakref.WeakSet[Passes] = weakref.WeakSet()
 
 
 def note_kept(outputs: Iterable[Any]) -> None:
@@ -44,7 +63,7 @@ def note_kept(outputs: Iterable[Any]) -> None:
     with unobserved():
         for node in graph.walk(graph.roots_of(outputs)) if unmet else ():
             if (mark := node.metadata.get(MARK)) is not None and mark.passes in unmet:
-                mark.passes.for_weights += 1
+                mark.passes.count()
                 unmet.remove(mark.passes)
                 if not unmet:
                     return

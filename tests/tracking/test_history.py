@@ -1,4 +1,6 @@
-"""torch's optimizers get the unguarded in-place methods, and nothing else can tell."""
+"""torch's optimizers get the unguarded in-place methods and watched fused kernels, unnoticed."""
+
+import functools
 
 import pytest
 import torch
@@ -36,12 +38,15 @@ def test_layout_that_cannot_say_if_it_is_contiguous():
     assert_same_under_patch(train, torch.optim.SGD, torch.Tensor.to_sparse_csr)
 
 
-def test_compiled_step():
+@pytest.mark.parametrize("fused", [False, True])
+def test_compiled_step(fused):
     def compiled(optimizer):
         torch.compiler.reset()
         return torch.compile(optimizer.step, backend="eager")
 
-    assert_same_under_patch(train, torch.optim.Adam, torch.clone, compiled)
+    assert_same_under_patch(
+        train, functools.partial(torch.optim.Adam, fused=fused), torch.clone, compiled
+    )
 
 
 def test_a_mode_sees_the_same_calls():
@@ -84,20 +89,20 @@ def skipped_by_a_scaler(weight, optimizer):
     later.backward()
 
 
-def skipped_by_a_wrapper(weight, optimizer):
-    class Waits(torch.optim.Optimizer):
+def skipped_by_a_subclass(weight, optimizer):
+    class Waits(torch.optim.Adam):
         def step(self):
-            self.inner = optimizer
+            return None
 
     later = weight.square().sum()
     weight.sum().backward()
-    Waits(optimizer.param_groups, {}).step()
+    Waits([weight], fused=True).step()
     later.backward()
 
 
 @pytest.mark.skipif(not COUNTS_HOLDERS, reason="this torch cannot count who holds a weight")
 @pytest.mark.parametrize(
-    "use", [with_a_hooked_view, with_kept_rows, skipped_by_a_scaler, skipped_by_a_wrapper]
+    "use", [with_a_hooked_view, with_kept_rows, skipped_by_a_scaler, skipped_by_a_subclass]
 )
 def test_fused_step_that_spoils_no_graph_is_unnoticed(use):
     def program():

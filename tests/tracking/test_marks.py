@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -164,18 +165,28 @@ def test_step_by_a_fused_optimizer_spends_a_retained_state():
     assert_repaired(program, "stale-state")
 
 
-@pytest.mark.parametrize("ask", ["grad", "backward"])
+def by_grad(total, wanted):
+    return torch.autograd.grad(total, wanted)[0]
+
+
+def by_backward(total, wanted):
+    total.backward(inputs=[wanted])
+    return wanted.grad
+
+
+def on_a_thread(total, wanted):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: by_grad(total + 0, wanted)).result()
+
+
+@pytest.mark.parametrize("ask", [by_grad, by_backward, on_a_thread])
 def test_gradient_for_a_detached_state_raises_and_its_advice_gives_it(ask):
     def program(fixed):
         cell, x = nn.GRUCell(2, 2), torch.ones(2)
         state = cell(x)
         state.sum().backward()
         state = state.detach().requires_grad_() if fixed else state
-        total = (cell(x, state) + state).sum()
-        if ask == "grad":
-            return torch.autograd.grad(total, state)[0]
-        total.backward(inputs=[state])
-        return state.grad
+        return ask((cell(x, state) + state).sum(), state)
 
     expected = seeded(program, False)
     with safetorch.patch():
@@ -446,3 +457,81 @@ def test_gradient_for_some_weights_that_torch_could_give_is_not_cut_in_silence(g
     with pytest.raises(safetorch.SafeTorchError, match="for just some weights"):
         program(guarded_nn)
     assert seeded(program, guarded_nn, lambda: safetorch.off("stale-state")) == expected
+
+
+def assert_unchanged(program, guarded_nn):
+    with safetorch.off():
+        expected = seeded(program, nn)
+    assert seeded(program, guarded_nn) == expected
+
+
+def test_spent_state_whose_gradient_is_asked_for_stays_attached(guarded_nn):
+    def program(nn):
+        cell, x = nn.GRUCell(2, 2), torch.ones(2)
+        state = cell(x)
+        state.sum().backward()
+        return torch.autograd.grad((cell(x, state) + state).sum(), state)
+
+    assert_unchanged(program, guarded_nn)
+    assert not found()
+
+
+def test_update_of_the_head_alone_leaves_later_sequences_whole(guarded_nn):
+    def program(nn):
+        cell, head, x = nn.GRUCell(2, 2), nn.Linear(2, 1), torch.ones(2)
+        optimizer = torch.optim.SGD([*cell.parameters(), *head.parameters()])
+        state = cell(x)
+        state.sum().backward(retain_graph=True)
+        optimizer.step()
+        head(cell(x, state)).backward(inputs=list(head.parameters()))
+        optimizer.zero_grad()
+        state = cell(x)
+        optimizer.step()
+        cell(x, state).sum().backward()
+        return cell.weight_ih.grad
+
+    assert_unchanged(program, guarded_nn)
+
+
+def kept_windows(nn, fixed, update, restarts=False):
+    table, layer, state = nn.Embedding(6, 2), nn.GRU(2, 2), None
+    optimizer = torch.optim.SGD([*table.parameters(), *layer.parameters()], lr=0.1)
+    for step in range(6):
+        output, state = layer(
+            table(torch.tensor([[step]])), None if restarts and step == 2 else state
+        )
+        output.sum().backward(retain_graph=True)
+        if step < 2:
+            optimizer.step()
+        if step < 2 or update(optimizer, layer, step):
+            optimizer.zero_grad()
+            state = state.detach() if fixed else state
+    return list(layer.parameters())
+
+
+def skipped(optimizer, layer, step):
+    return True
+
+
+def through_data(optimizer, layer, step):
+    return [weight.data.sub_(weight.grad) for weight in layer.parameters()]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("update", [skipped, through_data])
+def test_unseen_step_after_a_repair_raises(guarded_nn, update, restarts):
+    with pytest.raises(safetorch.SafeTorchError, match="a skipped one too"):
+        kept_windows(guarded_nn, False, update, restarts)
+
+
+def test_gradients_that_are_added_up_keep_the_repair(guarded_nn):
+    def every_other(optimizer, layer, step):
+        return step % 2 and [optimizer.step()]
+
+    with safetorch.off():
+        expected = seeded(kept_windows, nn, True, every_other)
+    if guarded_nn is nn:
+        assert seeded(kept_windows, nn, False, every_other) == expected
+    else:  # the swap cannot see whose weights the other steps have updated
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            kept_windows(guarded_nn, False, every_other)
