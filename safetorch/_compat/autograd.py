@@ -62,6 +62,14 @@ def in_custom_forward() -> bool:
     return not find("_C._is_fwd_grad_enabled", lambda: True)()
 
 
+def inputs_of_custom_forward() -> Any:
+    """What the innermost running autograd.Function was applied to."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_qualname != "Function.apply":
+        frame = frame.f_back
+    return received(frame)[0] if frame is not None else ()
+
+
 def in_forward_ad() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
 
@@ -172,10 +180,19 @@ def is_custom(node: Node) -> bool:
 _VALUES = (int, float, bool, str, NoneType, torch.Size, torch.dtype, torch.device)
 
 
+def own_backward(node: Any) -> Any:
+    """A custom Function's backward, inside any of torch's decorators."""
+
+    def is_users(function: Any) -> bool:
+        return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
+
+    return inspect.unwrap(node._forward_cls.backward, stop=is_users)
+
+
 def reads_just_its_own(node: Any) -> bool:
     """Does this custom Function's backward ask for its saved tensors, before any branch and in no
     `try`, and has it no way to other objects of the program's?"""
-    function: Any = inspect.unwrap(node._forward_cls.backward)
+    function: Any = own_backward(node)
     if type(function) is not FunctionType or function.__closure__ or function.__defaults__:
         return False
     code, names = function.__code__, function.__globals__

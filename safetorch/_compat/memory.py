@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -78,6 +78,29 @@ def set_version(tensor: Tensor, number: int) -> None:
         setter((tensor,), (number,))
     except TypeError:  # older torch takes one tensor at a time
         setter(tensor, number)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def marked_version(tensor: Tensor) -> Iterator[int]:
+    """Meanwhile its counter stands at a number that no other has."""
+    own = tensor._version
+    set_version(tensor, own + 2**24)
+    try:
+        yield own + 2**24
+    finally:
+        set_version(tensor, own)
+
+
+def counter_of(tensor: Tensor) -> Tensor:
+    """A tensor that shares its version counter and no memory, and so keeps nothing alive."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
+def share_counter(one: Tensor, other: Tensor) -> bool:
+    with marked_version(one) as number:
+        return other._version == number
 
 
 def storage_holders(tensor: Tensor) -> int:

@@ -22,13 +22,14 @@ from safetorch._core.row import rule
 from safetorch._core.switch import PATCH
 from safetorch._core.tensors import lies_in, shape, share_storage
 from safetorch._rules.backward import carriers_of
+from safetorch._source.handlers import is_handled
 from safetorch._source.values import is_a
 from safetorch._tracking import graph, history, journal, runs
 from safetorch._tracking.journal import Write
 from safetorch._tracking.objections import refusals
 from safetorch._tracking.restore import NAME, REPAIR, SECOND_ORDER, SEEN_WHILE_LENT
 from safetorch._tracking.timeline import STRANGER, Outdated, Timelines, outdated_in
-from safetorch._tracking.write_advice import copy_for_saver, finding_for
+from safetorch._tracking.write_advice import changed_by_its_fix, copy_for_saver, finding_for
 
 _ERROR = r"modified by an inplace operation"
 
@@ -172,13 +173,7 @@ def recomputed(op: Operation) -> Finding:
 
 @rule(NAME, None)
 def seen_after_repair(op: Operation) -> Finding:
-    return Finding(
-        "this write was undone for an earlier backward, and writing it out of place would change"
-        " this run of it",
-        "if this run should be out of place too, write it so (for a layer, inplace=False); if not,"
-        f" mend the tensor that was saved: {copy_for_saver(None)}",
-        [f"in this run, {runs.Line(caller()).objection}"],
-    )
+    return changed_by_its_fix(runs.Line(caller()))
 
 
 @rule(NAME, _ERROR)
@@ -224,7 +219,7 @@ def not_restored(op: Operation) -> Finding | None:
         if obstacle == journal.UNTRACKED:
             fix = "write to a copy, as in x.detach().clone(), or do the write after backward()"
             finding = finding._replace(fix=fix)
-    elif mode_for(NAME) == "repair":
+    elif mode_for(NAME) == "repair" and is_handled(caller(), RuntimeError):
         notes.append(
             "not repaired: the `try` around this backward handles a RuntimeError, and owns it"
         )

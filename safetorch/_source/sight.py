@@ -129,6 +129,11 @@ def reaches_a_base(code: CodeType) -> bool:
     return not WAYS_TO_BASE.isdisjoint(code.co_names)
 
 
+def may_write_unseen(code: CodeType) -> bool:
+    """Through an alias with no version counter in common."""
+    return not {"data", "numpy", "data_ptr"}.isdisjoint(code.co_names)
+
+
 def may_reshape(code: CodeType) -> bool:
     """Does it change a shape in place, which even a glance at an alias would show?"""
     has_out = any(type(names) is tuple and "out" in names for names in code.co_consts)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from safetorch._compat import memory
+from safetorch._compat.autograd import in_custom_forward, inputs_of_custom_forward
 from safetorch._core.row import Args, Kwargs
 from safetorch._core.tensors import Geometry, share_storage, tensors_in
 from safetorch._source.inference import is_basic_index
@@ -29,6 +30,15 @@ def assigns_itself(target: Tensor, index: Any, value: Any) -> bool:
         return False
     with memory.undispatched():
         return Geometry.of(target.detach()[index]) == Geometry.of(value)
+
+
+def would_leave_the_graph(root: Tensor) -> bool:
+    """Out of place, with grad mode off. A custom Function's result is tied to its inputs anyway."""
+    if torch.is_grad_enabled() or not root.requires_grad:
+        return False
+    is_inside = in_custom_forward() and not torch.is_inference_mode_enabled()
+    inputs = tensors_in(inputs_of_custom_forward(), 1) if is_inside else ()
+    return not any(memory.root_of(one) is root for one in inputs)
 
 
 def meaning_out_of_place(name: str, target: Tensor, operands: Any) -> str:

@@ -21,7 +21,7 @@ _KEY = "safetorch.saved"
 
 
 class Saved(NamedTuple):
-    counter: Tensor  # shares the version counter and no memory, so it keeps nothing alive
+    counter: Tensor
     storage: weakref.ref[torch.UntypedStorage]
     geometry: Geometry
     version: int
@@ -60,10 +60,8 @@ def _is_learning_leaf(tensor: Tensor) -> bool:
 
 
 def _note(tensor: Tensor, version: int, address: int) -> Saved:
-    counter = tensor.detach()
-    counter.data = tensor.new_empty(0)
     storage, root = weakref.ref(tensor.untyped_storage()), memory.address(memory.root_of(tensor))
-    return Saved(counter, storage, Geometry.of(tensor), version, root, address)
+    return Saved(memory.counter_of(tensor), storage, Geometry.of(tensor), version, root, address)
 
 
 def is_wrapper(node: Node) -> bool:

@@ -77,7 +77,7 @@ class Account(NamedTuple):
     unnamed: int = 0  # how many tensors share the memory without being in a variable
     named: frozenset[int] = frozenset()  # the addresses of the others
     searched: bool = True  # is it known that Python holds none of the unnamed ones?
-    has_neighbour: bool = False  # may a view of another part of the memory still be in use?
+    has_neighbour: bool = False  # does Python hold a view of another part of the memory?
     uses: int = 0  # the references from C++ to the named ones, other than from one another
     is_adopted: bool = False  # may it be a detach() of something older than any search has seen?
     unfound: int = 0  # the unnamed ones that Python was not seen to hold
@@ -237,7 +237,7 @@ def account_for(
     unnamed, uses = unnamed - passing, uses - passing
     apart = known.keys() - map(id, seeing)
     reader = _reader(frames, found, seeing, storage, reshapes, names_holder and is_saved)
-    is_adopted, has_neighbour = unnamed > 0 and maker_of(root) is None, bool(apart) or not searched
+    is_adopted, has_neighbour = unnamed > 0 and maker_of(root) is None, bool(apart)
     return Account(
         reader, is_saved, unnamed, named, searched, has_neighbour, uses, is_adopted, unfound, shared
     )
@@ -268,6 +268,8 @@ def _is_a_gradient(frames: list[FrameType], root: Tensor) -> bool:
 def _learners_in(value: Any) -> Iterable[Tensor]:
     if is_a(value, nn.Module):
         return (weight for _, weight in parameters_in(value))
+    if is_a(value, torch.optim.Optimizer):
+        return tensors_in(vars(value).get("param_groups"))
     return islice(tensors_in(value, 1), _FEW)
 
 

@@ -49,6 +49,7 @@ class Write:
     """One write. It takes the tensor's version counter from `before` to `after`."""
 
     after: int
+    counter: Tensor  # shares the one that it moves
     region: Geometry
     index: Any = None  # which elements of the region, if not all
     old: Tensor | None = None

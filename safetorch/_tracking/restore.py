@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from safetorch._compat.autograd import (
     in_backward,
     is_custom,
     next_sequence_number,
+    own_backward,
     probing,
     reads_just_its_own,
     unhooked_slots,
@@ -31,12 +34,14 @@ from safetorch._core import modes
 from safetorch._core.failures import own_failure
 from safetorch._core.finding import Finding, Repair
 from safetorch._core.modes import mode_for
-from safetorch._core.place import caller
+from safetorch._core.place import caller, outwards
 from safetorch._core.row import FAILED, Args, Followup, Kwargs
 from safetorch._core.switch import PATCH
 from safetorch._core.tensors import PLAIN, lies_in, share_storage
 from safetorch._engine.outcome import settle
 from safetorch._source.handlers import is_handled
+from safetorch._source.sight import is_in_sight, may_write_unseen, reaches_a_base
+from safetorch._source.values import Scope
 from safetorch._tracking import graph, history, passes
 from safetorch._tracking.journal import Journal, end_of_backward, journal_of, restorable
 from safetorch._tracking.runs import Line
@@ -47,8 +52,9 @@ from safetorch._tracking.timeline import (
     copy_with_strides,
     restorable_in,
 )
-from safetorch._tracking.write_advice import finding_for
+from safetorch._tracking.write_advice import changed_by_its_fix, finding_for
 
+Lender = Callable[[Any], bool]  # given a node's gradients, it tells whether it has lent
 NAME = "overwritten"
 REPAIR = Repair("gave backward the values from before the write", edit="unshare", retries=False)
 SEEN_WHILE_LENT = "a hook or a custom Function may or may not read it, or under another name"
@@ -84,7 +90,8 @@ class Restoration:
 
     def prepare(self, outputs: Any) -> None:
         with unobserved(), undispatched():
-            for item, timeline, at in restorable_in(graph.roots_of(outputs)):
+            roots = graph.roots_of(outputs)
+            for item, timeline, at in restorable_in(roots, partial(self._refuse_at, roots)):
                 self._used.setdefault(timeline.journal, []).append(weakref.ref(item.tensor))
                 write = timeline.writes[at]
                 finding = finding_for(item, write, REPAIR._replace(finish=write.line.note_repair))
@@ -94,12 +101,16 @@ class Restoration:
                 values = timeline.values(item, at)
                 if item.slot is None:
                     if self._may_lend(item, timeline.journal):
-                        self._lend_memory(item, timeline, at, finding)
+                        self._during(
+                            item, self._lender_of_memory(item, timeline, at), finding, write.line
+                        )
                     continue
                 later: list[Node] = []
                 if is_custom(item.node):
                     has_joined = write.outside_graph and item.tensor.requires_grad
-                    if _is_saved_twice(item) or (has_joined and not reads_just_its_own(item.node)):
+                    if _looks_past_its_copy(item) or (
+                        has_joined and not reads_just_its_own(item.node)
+                    ):
                         timeline.journal.obstacle = SEEN_WHILE_LENT
                         continue
                     values = copy_with_strides(values)  # it may write to them
@@ -111,7 +122,18 @@ class Restoration:
                 except RuntimeError:
                     if self._may_lend(item, timeline.journal):
                         self._reading(later)(None)
-                        self._lend_values(item, values, finding)
+                        self._during(
+                            item, self._lender_of_values(item, values), finding, write.line
+                        )
+
+    def _refuse_at(self, roots: list[Node], line: Line) -> None:
+        """Have this backward raise, for a run of a repaired line that its fix would change."""
+
+        def refuse(gradients: Any) -> None:
+            if outcome := settle(NAME, changed_by_its_fix(line), line.place):
+                outcome()
+
+        self._handles += [root.register_prehook(refuse) for root in roots]
 
     def _reading(self, later: list[Node]) -> Callable[[Finding | None], None]:
         """What to do when a node reads old values. A retained graph keeps it beyond close()."""
@@ -130,13 +152,14 @@ class Restoration:
         """While a tensor is lent, none of the user's code may run that could reach it otherwise."""
         node = item.node
         if node not in self._lenders:
-            if has_node_hooks(node) or (is_custom(node) and not reads_just_its_own(node)):
+            may_tell = is_custom(node) and (vars(item.tensor) or not reads_just_its_own(node))
+            if may_tell or has_node_hooks(node):
                 journal.obstacle = SEEN_WHILE_LENT
                 return False
             self._lenders[node] = set()  # whose hooks are ours from here on
         return True
 
-    def _lend_values(self, item: Outdated, values: Tensor, finding: Finding) -> None:
+    def _lender_of_values(self, item: Outdated, values: Tensor) -> Lender:
         """torch refuses hooks on a tensor that joined the graph after it was saved, as `h` does
         in `h = zeros(); h += layer(h)`. So it points at its old values while its node runs."""
         tensor, storage, lent = item.tensor, item.tensor.untyped_storage(), self._lenders[item.node]
@@ -157,9 +180,9 @@ class Restoration:
             return tuple(g.detach() if g is tensor else g for g in gradients)
 
         self._handles.append(item.node.register_hook(keep_lent_values))
-        self._during(item, lend, finding)
+        return lend
 
-    def _lend_memory(self, item: Outdated, timeline: Timeline, at: int, finding: Finding) -> None:
+    def _lender_of_memory(self, item: Outdated, timeline: Timeline, at: int) -> Lender:
         """A hidden tensor cannot be reached, so its storage holds the old bytes meanwhile."""
         tensor, storage = item.tensor, timeline.storage
 
@@ -172,9 +195,9 @@ class Restoration:
             storage.copy_(old)
             return True
 
-        self._during(item, lend, finding)
+        return lend
 
-    def _during(self, item: Outdated, lend: Callable[[Any], bool], finding: Finding) -> None:
+    def _during(self, item: Outdated, lend: Lender, finding: Finding, line: Line) -> None:
         tensor, saved_at = item.tensor, item.version
 
         def before_node(gradients: Any) -> Any:
@@ -182,7 +205,8 @@ class Restoration:
                 version = raw_version(tensor)
                 # As in out.backward(v), the gradient may be this very tensor, with its new values.
                 gradients = tuple(g.detach() if g is tensor else g for g in gradients)
-                if lend(gradients):
+                # A checkpoint may have run the line again since this backward began.
+                if not line.objection and lend(gradients):
                     self._take_backs.append(lambda: set_version(tensor, version))
                     set_version(tensor, saved_at)
                     _announce(finding, self._announced)
@@ -214,10 +238,17 @@ class Restoration:
         return [used for used in self._used if used not in held]
 
 
-def _is_saved_twice(item: Outdated) -> bool:
-    """Each slot gets a copy of its own, and so they would no longer share memory."""
+def _looks_past_its_copy(item: Outdated) -> bool:
+    """Each slot of a custom Function gets a copy of its own, which shares no memory with others."""
     storage = item.tensor.untyped_storage()
-    return sum(lies_in(one, storage) for _, one, _ in held_tensors(item.node)) > 1
+    if sum(lies_in(one, storage) for _, one, _ in held_tensors(item.node)) > 1:
+        return True
+    function = own_backward(item.node)
+    own = [Scope.ahead_of(function, None).frame] if type(function) is FunctionType else []
+    is_part = item.tensor.nbytes < storage.nbytes()
+    return is_in_sight(own, may_write_unseen) or (
+        is_part and is_in_sight([*own, *outwards(caller())], reaches_a_base)
+    )
 
 
 def _is_held(tensor: Any) -> bool:
@@ -242,7 +273,7 @@ def _hooks(
     def unpack(old: Tensor) -> Tensor:
         if probing.get():
             return old
-        if line.objection or _barred:
+        if line.objection or _barred or not in_backward():
             raise RuntimeError(error)
         if is_read_by_python and (
             raw_version(old) != version or is_handled(caller(), RuntimeError)

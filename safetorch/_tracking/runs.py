@@ -79,8 +79,10 @@ class Line:
     def has_neighbour(self) -> bool:
         return self._own.has_neighbour
 
-    def note_neighbour(self) -> None:
-        self._own.has_neighbour = True
+    def note_neighbour(self) -> str:
+        """An objection, if an edit has been advised that takes no account of one."""
+        is_late, self._own.has_neighbour = self.is_repaired() and not self.has_neighbour(), True
+        return "another view of its memory would be parted from it" * is_late
 
     def note_unsearched(self, change: int) -> None:
         self._own.unsearched += change

@@ -28,6 +28,7 @@ from safetorch._core.place import MACHINERY, caller, outwards, owners
 from safetorch._core.tensors import PLAIN, Geometry, bits, span, tensors_in
 from safetorch._tracking import graph, hidden
 from safetorch._tracking.journal import UNSEEN, Journal, Write, journal_of, restorable
+from safetorch._tracking.runs import Line
 
 STRANGER = (
     "its memory is also held where the version check does not reach, as by .data, a saved-tensor"
@@ -76,7 +77,7 @@ def outdated_in(node: Node, among: Callable[[Tensor], object] = lambda _: True) 
         size, now, then = versions
         alike = [(s, t) for s, t in group if memory.raw_version(t) == now and list(t.shape) == size]
         if len(alike) > 1:
-            alike = [(s, t) for s, t in alike if _written_after(node, t, then)]
+            alike = [(s, t) for s, t in alike if _is_named_first(node, name, t, then)]
         if alike:
             slot, tensor = alike[0]
             addresses = memory.address(memory.root_of(tensor)), memory.address(tensor)
@@ -84,15 +85,11 @@ def outdated_in(node: Node, among: Callable[[Tensor], object] = lambda _: True) 
     return found
 
 
-def _written_after(node: Node, tensor: Tensor, version: int) -> bool:
-    # A write without grad mode may be the node's own, made before it saved the tensor.
-    journal = journal_of(tensor)
-    return journal is not None and any(
-        write.before == version
-        and write.grad_enabled
-        and write.sequence_number > sequence_number(node)
-        for write in journal.undoable
-    )
+def _is_named_first(node: Node, name: str, tensor: Tensor, then: int) -> bool:
+    """Is torch's error about this one of a list? Then it shows a change of its version."""
+    with memory.marked_version(tensor) as number:
+        versions = saved_versions(unpack_error(node, name))
+    return versions is not None and versions[1:] == (number, then)
 
 
 class Timeline:
@@ -150,13 +147,16 @@ class Timeline:
             or tensor.is_neg()
         ):
             return None
-        if self.writes[at].line.objection:
+        # Equal numbers may belong to two counters, as after an assignment to .data.
+        if self.writes[at].line.objection or not memory.share_counter(
+            self.writes[at].counter, tensor
+        ):
             return None
         if not memory.has_own_memory(tensor) or (item.slot is None and self._reshapes):
             return None
         # Assigning to .data moves no version counter, and may lay the tensor out anew.
         then = self.writes[at].layouts.get(item.address)
-        if then not in (None, Geometry.of(tensor)) and item.slot is not None and not self._reshapes:
+        if then not in (None, self._geometry(item, at)) and item.slot is not None:
             return None
         # What was not kept comes from the present memory.
         if not (self.writes[at].covers_storage or self._is_complete):
@@ -174,15 +174,15 @@ class Timeline:
         # A write through detach() was probably meant for a copy, so it is not made to work.
         return at if self._only_for[at] <= {item.root} else None
 
+    def _geometry(self, item: Outdated, at: int) -> Geometry:
+        """The tensor's, before the first of the writes that have reshaped it."""
+        key = memory.address(item.tensor)
+        own = (w.region for i, w in reversed(self._reshapes) if i <= at and w.reshaped == key)
+        return next(own, None) or Geometry.of(item.tensor)
+
     def values(self, item: Outdated, at: int) -> Tensor:
         """The old tensor. Asked for from newest to oldest, the whole journal is undone once."""
-        own = (
-            w
-            for i, w in reversed(self._reshapes)
-            if i <= at and w.reshaped == memory.address(item.tensor)
-        )
-        geometry = next((write.region for write in own), None) or Geometry.of(item.tensor)
-        old = geometry.over(self.storage_before(at))
+        old = self._geometry(item, at).over(self.storage_before(at))
         return old if self.writes[at].covers_storage else copy_with_strides(old)
 
     def may_have_been_read(self, item: Outdated, at: int) -> bool:
@@ -353,13 +353,14 @@ class Timelines(dict[Journal, Timeline]):
     def __init__(self, nodes: list[Node], outdated: list[Outdated]) -> None:
         self._nodes, self._holders = nodes, holders_in(nodes, outdated)
 
-    def object_to_unchecked_writes(self) -> None:
+    def object_to_unchecked_writes(self, too_late: Callable[[Line], None]) -> None:
         """Such a write outdates nothing, but the fix for another run of its line would alter it."""
         for journal, holders in self._holders.items():
             first = min((one.since for one in holders if not one.is_checked), default=math.inf)
             for write in journal.undoable if journal is not None else ():
-                if write.sequence_number > first:
-                    write.line.note(STRANGER)
+                is_new = write.sequence_number > first and not write.is_explained
+                if is_new and write.line.note(STRANGER):
+                    too_late(write.line)
 
     @cached_property
     def _beside(self) -> dict[Journal, list[Holder]]:
@@ -382,7 +383,9 @@ class Timelines(dict[Journal, Timeline]):
         return self[journal]
 
 
-def restorable_in(roots: Iterable[Node]) -> Iterator[tuple[Outdated, Timeline, int]]:
+def restorable_in(
+    roots: Iterable[Node], too_late: Callable[[Line], None]
+) -> Iterator[tuple[Outdated, Timeline, int]]:
     """Each outdated tensor that can be restored, and where its first write is in its timeline.
 
     The caller must hook each slot before it asks for the next: that uncovers the rest of a list.
@@ -391,10 +394,10 @@ def restorable_in(roots: Iterable[Node]) -> Iterator[tuple[Outdated, Timeline, i
     while nodes:
         items = [item for node in nodes for item in outdated_in(node, _has_old_values)]
         found = []
+        if timelines is None:
+            timelines = Timelines(nodes, items)
+            timelines.object_to_unchecked_writes(too_late)
         for item in items:
-            if timelines is None:
-                timelines = Timelines(nodes, items)
-                timelines.object_to_unchecked_writes()
             if (journal := journal_of(item.tensor)) is not None and journal in restorable:
                 found.append((item, timelines.of(journal, item.tensor)))
         for timeline in {timeline for _, timeline in found}:

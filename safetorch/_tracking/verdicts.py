@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
 from safetorch._compat import memory
-from safetorch._compat.autograd import in_custom_forward, in_forward_ad
+from safetorch._compat.autograd import in_forward_ad
 from safetorch._compat.memory import address
 from safetorch._compat.tracing import is_tracing
 from safetorch._core.modes import mode_for
@@ -15,7 +15,12 @@ from safetorch._core.place import caller
 from safetorch._core.row import Args, Kwargs
 from safetorch._core.tensors import PLAIN, tensors_in
 from safetorch._source.liveness import RESHAPING
-from safetorch._tracking.effects import assigns_itself, meaning_out_of_place, written_part
+from safetorch._tracking.effects import (
+    assigns_itself,
+    meaning_out_of_place,
+    would_leave_the_graph,
+    written_part,
+)
 from safetorch._tracking.holders import account_for, holding_calls
 from safetorch._tracking.journal import (
     PROMOTES,
@@ -40,7 +45,7 @@ def judge(name: str, args: Args, kwargs: Kwargs, counts: Any, guard: FrameType) 
         objection, is_settled = "", True
         if RESTORES and line.is_open() and not target.is_meta:
             with memory.undispatched():
-                objection, is_settled, last = _verdict(name, target, args, kwargs)
+                objection, is_settled, last = _verdict(line, name, target, args, kwargs)
         objection = objection or ("" if is_settled else line.spend_doubt())
         # Noting it once is enough, unless the same situation may bring another layer.
         is_done = not (line.layer and (objection or line.is_statement))
@@ -52,11 +57,12 @@ def judge(name: str, args: Args, kwargs: Kwargs, counts: Any, guard: FrameType) 
 def note_kept(write: Write) -> bool:
     """The same for a write whose holders have been counted. Backward accounts for the graph's."""
     account = write.account
-    if account.has_neighbour:
+    neighbour = write.line.note_neighbour() if account.has_neighbour else ""
+    if not account.searched:
         write.line.note_neighbour()
     write.line.note_unsearched(not account.searched)
     is_crowded = write.outside_graph is not None and not account.searched
-    objection = _seen_by(account.reader) or CROWDED * is_crowded
+    objection = _seen_by(account.reader) or neighbour or CROWDED * is_crowded
     return write.line.note(objection or ("" if account.is_saved else write.line.spend_doubt()))
 
 
@@ -64,7 +70,9 @@ def _seen_by(reader: str) -> str:
     return reader and f"the write is also seen by {reader}"
 
 
-def _verdict(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> tuple[str, bool, FrameType]:
+def _verdict(
+    line: Line, name: str, target: Tensor, args: Args, kwargs: Kwargs
+) -> tuple[str, bool, FrameType]:
     """An objection; whether counts and callers leave room for none; the last caller to matter."""
     last, is_settled = holding_calls(target)
     if type(target) not in PLAIN or not memory.has_own_memory(target):
@@ -72,7 +80,7 @@ def _verdict(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> tuple[str
     root, operands = memory.root_of(target), (*args, *kwargs.values())[1:]
     if name == "__setitem__" and assigns_itself(target, args[1], args[2]):
         return "", True, last
-    if root.requires_grad and not is_grad_enabled() and not in_custom_forward():
+    if would_leave_the_graph(root):
         return "it writes under no_grad, where a new tensor would leave the graph", True, last
     if is_inference_mode_enabled() and not target.is_inference():
         return "it writes under inference_mode, where a new tensor could not be trained", True, last
@@ -97,4 +105,5 @@ def _verdict(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> tuple[str
         type(t) in PLAIN and (torch.promote_types(t.dtype, target.dtype) is target.dtype or t.dim())
         for t in tensors_in(operands)
     )
-    return _seen_by(account.reader or held), is_settled and is_alone, last
+    neighbour = line.note_neighbour() if account.has_neighbour else ""
+    return _seen_by(account.reader or held) or neighbour, is_settled and is_alone, last

@@ -18,6 +18,7 @@ from safetorch._source.expressions import (
 )
 from safetorch._source.liveness import is_argument, written_through
 from safetorch._tracking.journal import Write
+from safetorch._tracking.runs import Line
 from safetorch._tracking.timeline import Outdated
 
 # Out of place these give bools, wider integers, under autocast another dtype, or other draws.
@@ -139,10 +140,23 @@ def finding_for(item: Outdated | None, write: Write, repair: Repair | None = Non
         fix = f"{copy_for_saver(item)}; or, if no other view or later step needs its memory, {fix}"
         repair = repair._replace(edit="")
     elif write.rounds_otherwise and repair:
-        fix = f"{copy_for_saver(item)}; or, which may round otherwise, {fix}"
+        fix = (
+            f"{copy_for_saver(item)}; or, which may round otherwise and moves any hook on its"
+            f" grad_fn, {fix}"
+        )
     if type(write.through) is ast.Name and is_argument(code, offset, write.through.id, False):
         notes.append(
             f"`{write.through.id}` is an argument: if another caller relies on this write,"
             f" {copy_for_saver(item)} instead"
         )
     return Finding(what, fix, notes, repair, write.place)
+
+
+def changed_by_its_fix(line: Line) -> Finding:
+    return Finding(
+        "this write was undone for an earlier backward, and writing it out of place would change"
+        " this run of it",
+        "if this run should be out of place too, write it so (for a layer, inplace=False); if not,"
+        f" mend the tensor that was saved: {copy_for_saver(None)}",
+        [f"in this run, {line.objection}"],
+    )

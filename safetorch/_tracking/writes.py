@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
 from safetorch._compat import memory
-from safetorch._compat.autograd import in_custom_forward, in_forward_ad, next_sequence_number
+from safetorch._compat.autograd import in_forward_ad, next_sequence_number
 from safetorch._compat.memory import COUNTS_HOLDERS, address, storage_use_count, use_count
 from safetorch._compat.tracing import is_capturing, is_tracing
 from safetorch._core.modes import mode_for
@@ -32,7 +32,12 @@ from safetorch._core.tensors import (
 )
 from safetorch._source.liveness import REPLACING, RESHAPING
 from safetorch._tracking import hidden
-from safetorch._tracking.effects import assigns_itself, meaning_out_of_place, written_part
+from safetorch._tracking.effects import (
+    assigns_itself,
+    meaning_out_of_place,
+    would_leave_the_graph,
+    written_part,
+)
 from safetorch._tracking.history import OPTIMIZERS, clock
 from safetorch._tracking.holders import account_for, assignable
 from safetorch._tracking.journal import (
@@ -167,8 +172,8 @@ def _adds_nothing(key: int) -> bool:
 def _reason_not_to_keep(name: str, target: Any, root: Any) -> str:
     if is_parameter(root):
         return PARAMETER
-    if root.requires_grad and not is_grad_enabled() and not in_custom_forward():
-        return UNTRACKED  # out of place, the result would leave the graph
+    if would_leave_the_graph(root):
+        return UNTRACKED
     if not root.requires_grad:
         # Worth a copy only if a graph has been built lately and may hold this very tensor.
         views = 0 if root is target else 1
@@ -233,6 +238,7 @@ def _keep(journal: Journal, write: Write, target: Tensor, args: Args, kwargs: Kw
     write.region, write.cost, storage = Geometry.of(target), _ENTRY_BYTES, target.untyped_storage()
     if journal.undoable and journal.undoable[-1].after != write.before:
         journal.drop_values(why=UNSEEN)
+    write.counter = memory.counter_of(target)
     if write.name == "nothing":
         return
     write.region, write.index = written_part(write.name, target, args, kwargs)

@@ -498,3 +498,14 @@ def test_alias_that_a_script_reads_through_globals():
     )
     script = {"torch": torch, "__name__": "__main__", "__file__": "script.py"}
     assert_explained(lambda: exec(source, dict(script)), "overwritten", "seen by `h1`")
+
+
+@needs_restore
+def test_old_values_are_for_a_backward_alone(patched):
+    shift, h = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True) * 2
+    saver = h.sin()
+    h += shift
+    torch.autograd.grad((h + saver).sum(), shift, retain_graph=True)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="modified by an inplace"):
+        saver.grad_fn._saved_self  # noqa: B018
+    assert not found()
