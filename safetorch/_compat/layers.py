@@ -1,6 +1,7 @@
 """The insides of an nn.Module, read without running any of its code."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from types import FrameType
@@ -16,7 +17,7 @@ own_parameters = attrgetter("_parameters")
 REGISTRIES = ("_parameters", "_buffers", "_modules")  # where a module keeps its attributes
 CALL_ENTRY, CALL_WITH_HOOKS = "_wrapped_call_impl", "_call_impl"  # the frames of Module.__call__
 Convolution: Any = nn.modules.conv._ConvNd
-_STEPS = ("_conv_forward", "_sa_block", "_mha_block", "_ff_block")
+_STEPS = ("_conv_forward", "_sa_block", "_mha_block", "_ff_block", "permute_hidden", "__getattr__")
 _STATELESS = ("_WeightNorm", "_Orthogonal")  # among torch's parametrizations
 
 
@@ -95,7 +96,9 @@ def overrides_a_step(layer: nn.Module) -> bool:
     return not vars(layer).keys().isdisjoint(_STEPS) or any(
         not _is_torchs_code(member)
         if name in _STEPS
-        else isinstance(member, property) and "weight" in name and not is_from_torch(kind)
+        else isinstance(member, property)
+        and re.search("weight|bias", name)
+        and not is_from_torch(kind)
         for kind in type(layer).__mro__
         for name, member in vars(kind).items()
     )

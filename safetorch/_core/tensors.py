@@ -50,13 +50,18 @@ class Geometry(NamedTuple):
         return RawTensor.set_(blank, storage, self.offset, self.size, self.stride)  # type: ignore[no-any-return]
 
 
-def live_tensors() -> list[Tensor]:
-    """Every tensor that Python has seen, wrapper subclasses apart. It searches the whole heap."""
+def tensor_kinds() -> list[type[Tensor]]:
+    """Tensor and its subclasses, wrappers apart."""
     kinds = [Tensor]
     for kind in kinds:
         subclasses = type.__subclasses__(kind)
         kinds += [s for s in subclasses if s.__torch_dispatch__ is Tensor.__torch_dispatch__]
-    return [found for found in gc.get_referrers(*kinds) if issubclass(type(found), Tensor)]
+    return kinds
+
+
+def live_tensors() -> list[Tensor]:
+    """Every one of those kinds that Python has seen. It searches the whole heap."""
+    return [one for one in gc.get_referrers(*tensor_kinds()) if issubclass(type(one), Tensor)]
 
 
 def span(size: Any, stride: Any) -> int:

@@ -174,11 +174,11 @@ def stale(op: Operation) -> Finding | None:
             continue
         if why_not := _objection(op, part, origins, learns):
             origins[0][0].refused = op.scene.place, why_not
-        else:
-            names.append(name)
-            cut.kept += [mark for mark, why in origins if why != graph.FREED]
-            changes.append(Change("hx", part, cut.detach, "{}.detach()"))
-            reasons |= {why for _, why in origins}
+            return None  # the other part stays too: a gradient for a cell's c also comes through h
+        names.append(name)
+        cut.kept += [mark for mark, why in origins if why != graph.FREED]
+        changes.append(Change("hx", part, cut.detach, "{}.detach()"))
+        reasons |= {why for _, why in origins}
     if not changes:
         return None
     whole = op["hx"].text if re.fullmatch(r"[\w.]+", op["hx"].text) else ""

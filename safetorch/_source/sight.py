@@ -8,11 +8,10 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
-from safetorch._compat.bytecode import by_identity, listing, parameters
+from safetorch._compat.bytecode import Step, by_identity, listing, parameters
 from safetorch._compat.memory import WAYS_TO_BASE
 from safetorch._core.operand import Unknown
 from safetorch._core.place import MACHINERY, USER, owners
@@ -25,6 +24,8 @@ from safetorch._source.values import Scope
 Test = Callable[[CodeType], bool]
 _DIFFERENTIATE = ("grad", "jacobian", "hessian", "vjp", "jvp", "vhp", "hvp")
 _NO_STATE = r"\b(detach|clone|zeros|ones|rand|tensor)\w*\(|param|weight"
+_COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+_CLASS = r"[A-Z]\w*[a-z]\w*|GRU|LSTM|RNN|list|tuple|dict|set|str|int|float|bool|ndarray"
 _UNNAMED_CALLS = ("forward", "__call__")
 
 
@@ -158,17 +159,21 @@ def takes_an_address(code: CodeType) -> bool:
 
 def tests_exact_type(code: CodeType) -> bool:
     """As type(v) is Tensor and isinstance(v, FloatTensor) do, which a subclass fails."""
-    if not any(name.endswith("Tensor") for name in code.co_names):
-        return False
-    steps = (one for one in listing(code).steps if one.op != "BUILD_TUPLE")
-    is_compared = any(
-        str(load.value).endswith("Tensor")
-        and load.op in ("LOAD", "LOAD_ATTR")
-        and then.op in ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
-        for load, then in pairwise(steps)
-    )
     kinds = (spelling(code, act.operands[-1]) for act in _calls(code, "isinstance") if act.operands)
-    return is_compared or any(re.search(r"[a-z0-9]Tensor\b", kind) for kind in kinds)
+    if any(re.search(r"[a-z0-9]Tensor\b", kind) for kind in kinds):
+        return True
+    lines = listing(code).by_line.values() if {"type", "__class__"} & {*code.co_names} else ()
+    return any(map(_may_compare_with_tensor, lines))
+
+
+def _may_compare_with_tensor(line: list[Step]) -> bool:
+    """A type, unless the line names only other classes, as in type(layer) is nn.Linear."""
+    loads = [(step.op, str(step.value)) for step in line if step.op.startswith("LOAD")]
+    types = loads.count(("LOAD", "type")) + loads.count(("LOAD_ATTR", "__class__"))
+    if not types or not any(step.op in _COMPARISONS for step in line):
+        return False
+    classes = [name for _, name in loads if re.fullmatch(_CLASS, name)]
+    return types > 1 or not classes or any(name.endswith("Tensor") for name in classes)
 
 
 def is_reset_in_sight(frames: Sequence[FrameType], attribute: str) -> bool:

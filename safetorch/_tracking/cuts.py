@@ -3,6 +3,7 @@
 The fix replaces the user's variable. The repair leaves it as it was, with its graph.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakSet
@@ -14,6 +15,7 @@ from safetorch._compat.autograd import Node
 from safetorch._compat.layers import own_parameters
 from safetorch._compat.memory import address, unobserved
 from safetorch._core.place import Place
+from safetorch._core.switch import PATCH
 from safetorch._core.tensors import Geometry, tensors_in
 from safetorch._tracking import graph
 from safetorch._tracking.history import clock, is_for_weights
@@ -150,5 +152,9 @@ def passed_by(outputs: Iterable[Any], inputs: Any) -> Place | None:
                     behind[node] = repaired
         if (first := next((node for node in nodes if node in behind), None)) is None:
             return None
-        conditions = set(map(graph.condition, graph.walk([first])))
+        # Under the swap this runs in mid-backward, which has freed the nodes that it has passed.
+        running = None if PATCH.on else autograd.running_node()
+        now = math.inf if running is None else autograd.sequence_number(running)
+        ahead = (node for node in graph.walk([first]) if autograd.sequence_number(node) <= now)
+        conditions = set(map(graph.condition, ahead))
         return None if conditions & {graph.FREED, graph.OUTDATED} else behind[first]

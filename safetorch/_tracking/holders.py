@@ -217,8 +217,10 @@ def account_for(
     searched, aliases = unnamed <= _FEW, Aliases([])
     if searched and unnamed > saved_results(root):
         is_held = root is target or any(v.tensor is root for v in found)
-        swept = sweep.aliases(root, known, region, is_held)
+        swept = sweep.aliases(root, known, region, is_held, unnamed)
         searched, aliases, swept = swept is not None, swept or aliases, None
+    if aliases.has_subclass:
+        return Account("a tensor subclass that shares its memory", is_saved)
     known |= {id(one): one for one in aliases.in_python}
     unfound, shared = unnamed - len(aliases.in_python), aliases.shared
     del aliases  # whose references would be counted

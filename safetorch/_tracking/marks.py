@@ -262,7 +262,8 @@ def _why_spent(node: autograd.Node, mark: Mark, layer: Any) -> str | None:
         return None
     updated = mark.weights != weight_versions(layer)
     # The fix detaches after every step, also one that has outdated nothing in this graph.
-    if id(layer) in cut_at_steps and has_met_a_step(mark, layer):
+    is_trained = updated or mark.passes.for_weights  # or the step may be another loop's
+    if id(layer) in cut_at_steps and is_trained and has_met_a_step(mark, layer):
         conditions = map(graph.condition, graph.walk([node], mark.since))
         return graph.FREED if graph.FREED in conditions else graph.OUTDATED
     if not updated and graph.holds_saved(node, mark.since):

@@ -12,7 +12,7 @@ import torch
 
 from safetorch._compat.autograd import running_backward
 from safetorch._compat.layers import own_parameters
-from safetorch._compat.memory import unobserved
+from safetorch._compat.memory import is_stand_in, unobserved
 from safetorch._core.switch import PATCH
 from safetorch._tracking import graph
 from safetorch._tracking.history import is_for_weights
@@ -39,7 +39,8 @@ class Passes:
         weights = (one for one in own_parameters(layer).values() if one is not None)
         with unobserved():
             gradients = (one.grad for one in weights if one.is_leaf and one.requires_grad)
-            return not any(one is not None and one.any() for one in gradients)
+            present = (one for one in gradients if one is not None)
+            return not any(one.is_meta or is_stand_in(one) or one.any() for one in present)
 
     def count(self) -> None:
         self.has_spanned_a_reset |= self.spans_a_reset()

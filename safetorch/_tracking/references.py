@@ -27,7 +27,7 @@ from safetorch._core.place import MACHINERY, PACKAGE, outwards, owners
 from safetorch._core.tensors import PLAIN, Geometry, items_of
 from safetorch._engine.call import guards_by_code
 from safetorch._source.expressions import Act, Expression, act_at, may_be_variable, program
-from safetorch._source.liveness import kept_for_assignment
+from safetorch._source.liveness import is_argument, is_assigned_inside, kept_for_assignment
 from safetorch._source.values import Method, Scope, is_a
 
 Counts = Counter[int]  # by id
@@ -107,6 +107,21 @@ def _made_by(frame: FrameType, name: str) -> Expression:
     return steps.made_by(name, steps.listing.running(frame.f_lasti))
 
 
+def _is_as_passed(frame: FrameType, name: str) -> bool:
+    """Does a parameter still hold what the call gave it? A ** may have been changed in place."""
+    code = frame.f_code
+    if owners[code.co_filename] is MACHINERY:
+        return _made_by(frame, name) is None
+    if name in bundles(code) and type(variables(frame).get(name)) is dict:
+        acts = program(code).acts.values()
+        subjects = [getattr(act.callee, "value", None) for act in acts]
+        subjects += [act.operands[0] for act in acts if act.name in ("__setitem__", "__ior__")]
+        if any(getattr(one, "id", "") == name for one in subjects):
+            return False
+    is_shared = name in code.co_cellvars and is_assigned_inside(code, name)
+    return is_argument(code, frame.f_lasti, name, True) and not is_shared
+
+
 def _borrowed(frame: FrameType, lent: Collection[int]) -> set[str]:
     """The variables that count no reference: a borrowed argument, and its plain copies."""
     code = frame.f_code
@@ -179,17 +194,28 @@ class _Call(NamedTuple):
         code, named = self.inner.f_code, variables(self.inner)
         is_method = code.co_name == "__call__" and not self.act.is_starred
         count = is_method * min(code.co_argcount, 1 + len(self.act.operands))
-        names = [name for name in code.co_varnames[1:count] if _made_by(self.inner, name) is None]
-        rest = (one for one in map(named.get, bundles(code)) if type(one) is tuple)
+        names = [name for name in code.co_varnames[1:count] if _is_as_passed(self.inner, name)]
+        kept = (name for name in bundles(code) if _is_as_passed(self.inner, name))
+        rest = (one for one in map(named.get, kept) if type(one) is tuple)
         return _ids(chain(map(named.get, names), *rest))
 
     def _passed(self, callee: Any) -> Counts:
         """Unlike an attribute or an item, a variable still holds what the call was given."""
         bare = (n.value if type(n) is ast.Starred else n for n in self.act.operands)
-        nodes = (n for n, one in zip(self.act.operands, bare, strict=True) if type(one) is ast.Name)
+        pairs = zip(self.act.operands, bare, strict=True)
+        nodes = (n for n, one in pairs if type(one) is ast.Name and self._is_steady(n, one.id))
         adds_own = type(callee) is partial and callee.args
         received = Counts() if adds_own else self._received()
         return (received | _ids(self.scope.spread(nodes) or ())) + self._keywords()
+
+    def _is_steady(self, node: Expression, name: str) -> bool:
+        """The callee may have changed a list that was spread, or assigned to a shared variable."""
+        code = self.scope.frame.f_code
+        if type(node) is ast.Starred and type(self.scope[node.value]) is list:
+            return False
+        is_outer = code.co_flags & CO_OPTIMIZED and name not in code.co_varnames + code.co_cellvars
+        is_torchs = owners[code.co_filename] is MACHINERY  # which assigns only before its calls
+        return is_torchs or not (is_outer or is_assigned_inside(code, name))
 
     def _keywords(self) -> Counts:
         """Of a `**`, the values are known only where it hands on the caller's own, and no more."""
@@ -197,6 +223,8 @@ class _Call(NamedTuple):
         named = variables(frame) if self.act.keywords else {}
         name = next((one for one in bundles(frame.f_code) if type(named.get(one)) is dict), "")
         if not self.act.is_starred:
+            wanted = named.keys() & {name, *self.act.keywords}
+            named = {one: named[one] for one in wanted if _is_as_passed(frame, one)}
             return _ids(map((named | named.get(name, {})).get, self.act.keywords))
         steps = listing(frame.f_code)
         at = steps.running(frame.f_lasti)

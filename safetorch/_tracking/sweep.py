@@ -8,14 +8,15 @@ import gc
 import sys
 import threading
 from collections.abc import Collection
+from functools import lru_cache
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from safetorch._compat.autograd import is_custom, next_sequence_number, sequence_number
-from safetorch._compat.memory import KEEPS_OBJECTS, address, use_count, version
-from safetorch._core.tensors import PLAIN, Geometry, lies_in, live_tensors, overlap
+from safetorch._compat.memory import KEEPS_OBJECTS, address, unobserved, use_count, version
+from safetorch._core.tensors import PLAIN, Geometry, lies_in, live_tensors, overlap, tensor_kinds
 from safetorch._tracking.graph import anchored
 
 _MOST_WRITES = 8  # to look back through, for the node that made a base
@@ -52,14 +53,30 @@ def young_tensors() -> list[Any]:
     """
     young: list[Any] = []
     fill: Any = filter(None, map(young.extend, map(gc.get_objects, (0, 1))))
-    picks = map({*map(id, PLAIN)}.__contains__, map(id, map(type, young)))
+    picks = map({*map(id, tensor_kinds())}.__contains__, map(id, map(type, young)))
     return list(chain(fill, compress(young, picks), iter(young.clear, None)))
+
+
+def _storage_of(tensor: Tensor) -> int:
+    """Its address. Sparse, batched and the like have none."""
+    try:
+        return address(tensor.untyped_storage())  # type: ignore[no-any-return]
+    except RuntimeError:
+        return 0
+
+
+@lru_cache(maxsize=1)
+def _old_storages(collections: int) -> set[int]:
+    """Those of the tensors that have grown old, which none does until the next collection."""
+    young = set(map(id, young_tensors()))
+    return {_storage_of(one) for one in live_tensors() if id(one) not in young}
 
 
 class Aliases(NamedTuple):
     in_python: list[Tensor]
     # Of those that only C++ holds, the ones that it holds more than once: address and count.
     shared: tuple[tuple[int, int], ...] = ()
+    has_subclass: bool = False  # whose holders are not counted
 
 
 class Sweep:
@@ -68,7 +85,7 @@ class Sweep:
         self._in_containers: list[Geometry] = []  # the views that it found, which may be by now
 
     def aliases(
-        self, root: Tensor, known: Collection[int], region: Geometry, is_held: bool
+        self, root: Tensor, known: Collection[int], region: Geometry, is_held: bool, unnamed: int
     ) -> Aliases | None:
         """None if one that an earlier search found is in the way, and may still be there.
 
@@ -80,8 +97,17 @@ class Sweep:
         is_young = {*known} <= {*map(id, tensors)} and (
             is_held or _is_made_lately(root, collections)
         )
-        searches = not is_young and collections != self._collections
-        tensors = live_tensors() if searches else tensors
+        with unobserved():
+            # A young detach() may stand for an old tensor, unless the young ones are all there is.
+            if is_young and maker_of(root) is None:
+                young = sum(id(one) not in known and lies_in(one, storage) for one in tensors)
+                is_young = unnamed <= young or address(storage) not in _old_storages(collections)
+            searches = not is_young and collections != self._collections
+            tensors = live_tensors() if searches else tensors
+            if any(
+                type(one) not in PLAIN and _storage_of(one) == address(storage) for one in tensors
+            ):
+                return Aliases([], has_subclass=True)
         found = [one for one in tensors if id(one) not in known and lies_in(one, storage)]
         # A new object in the same two lists shows what this release of Python counts for them.
         # In newer torch the graph holds one more reference.

@@ -11,17 +11,18 @@ from safetorch._compat.autograd import in_forward_ad
 from safetorch._compat.memory import address
 from safetorch._compat.tracing import is_tracing
 from safetorch._core.modes import mode_for
-from safetorch._core.place import caller
+from safetorch._core.place import caller, outwards
 from safetorch._core.row import Args, Kwargs
 from safetorch._core.tensors import PLAIN, tensors_in
 from safetorch._source.liveness import RESHAPING
+from safetorch._source.sight import is_in_sight, reaches_a_base
 from safetorch._tracking.effects import (
     assigns_itself,
     meaning_out_of_place,
     would_leave_the_graph,
     written_part,
 )
-from safetorch._tracking.holders import account_for, holding_calls
+from safetorch._tracking.holders import account_for, assignable, holding_calls
 from safetorch._tracking.journal import (
     PROMOTES,
     RESTORES,
@@ -92,6 +93,9 @@ def _verdict(
         return "it writes to a parameter, or to memory that is shared with NumPy", True, last
     if memory.is_storage_kept(target):
         return STORAGE_KEPT, True, last
+    sees_base = root is not target and is_in_sight(outwards(caller()), reaches_a_base)
+    if sees_base and assignable(caller(), target)[1] is not root:
+        return "it writes to a view, whose base the code may reach", True, last
     region, _ = written_part(name, target, args, kwargs)
     account = account_for(target, region, operands, Sweep(), name in RESHAPING, names_holder=False)
     is_held = account.unfound > 0 or account.uses > account.unnamed

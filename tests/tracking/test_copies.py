@@ -11,6 +11,7 @@ from support import assert_repaired, bits, found, needs_restore
 
 import safetorch
 from safetorch._compat.memory import COUNTS_HOLDERS
+from safetorch._core.tensors import Proxy
 
 pytestmark = pytest.mark.usefixtures("patched")
 
@@ -83,7 +84,7 @@ def test_the_copy_passes_for_a_plain_tensor():
     assert repr(flat) == repr(expected)
     assert b"safetorch" not in pickle.dumps(flat)
     for derived in (flat * 1, copy.deepcopy(flat), pickle.loads(pickle.dumps(flat))):
-        assert type(derived) is torch.Tensor and not vars(derived)
+        assert not isinstance(derived, Proxy) and not vars(derived)
         assert bits(derived) == bits(expected)
     assert flat.unsqueeze_(0).shape == (1, 4)
 

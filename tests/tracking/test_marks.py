@@ -535,3 +535,34 @@ def test_gradients_that_are_added_up_keep_the_repair(guarded_nn):
     else:  # the swap cannot see whose weights the other steps have updated
         with pytest.raises(RuntimeError, match="inplace operation"):
             kept_windows(guarded_nn, False, every_other)
+
+
+def test_gradient_for_one_part_of_a_state_leaves_both_attached(guarded_nn):
+    def program(nn):
+        cell, x = nn.LSTMCell(2, 2), torch.ones(1, 2, requires_grad=True)
+        h, c = cell(x, cell(x))
+        h.sum().backward(retain_graph=True)
+        torch.optim.SGD(cell.parameters()).step()
+        return torch.autograd.grad(cell(x, (h, c))[0].sum(), c)
+
+    assert_unchanged(program, guarded_nn)
+
+
+def test_second_layer_left_attached_by_the_last_backward_raises(guarded_nn):
+    layers, states = [guarded_nn.LSTM(3, 3), guarded_nn.GRU(3, 3)], [None, None]
+    optimizer = torch.optim.SGD([one for layer in layers for one in layer.parameters()])
+    with pytest.raises(safetorch.SafeTorchError, match="past the detach"):
+        for step, x in enumerate(torch.randn(2, 1, 2, 3)):
+            outputs, states = zip(
+                *(layer(x, h) for layer, h in zip(layers, states, strict=True)), strict=True
+            )
+            sum(outputs).sum().backward(retain_graph=not step)
+            optimizer.step()
+
+
+def test_kept_graphs_on_the_meta_device(guarded_nn):
+    layer, state = guarded_nn.GRU(3, 3, device="meta"), None
+    for _ in range(3):
+        output, state = layer(torch.empty(4, 2, 3, device="meta"), state)
+        output.sum().backward(retain_graph=True)
+    assert state.is_meta and not found()
