@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -34,8 +35,16 @@ def root_of(tensor: Tensor) -> Any:
     return tensor if tensor._base is None else tensor._base
 
 
+class OwnHook(partial[None]):
+    """One of safetorch's, on a tensor of the user's."""
+
+    __torch_unserializable__ = True  # or saving that tensor would warn
+
+
 def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor.retains_grad or tensor._backward_hooks)
+    hooks = tensor._backward_hooks
+    is_hooked = hooks and any(type(one) is not OwnHook for one in hooks.values())
+    return bool(tensor.retains_grad or is_hooked)
 
 
 def has_gradient_state(leaf: Tensor) -> bool:

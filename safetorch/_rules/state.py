@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from safetorch._compat.autograd import in_recomputation, running_backward
 from safetorch._compat.bytecode import parameters
+from safetorch._compat.memory import OwnHook
 from safetorch._core.finding import Change, Finding, Repair
 from safetorch._core.operand import Operand, Unknown
 from safetorch._core.operation import Operation
@@ -114,9 +115,12 @@ def _check_backward(place: Place, gradients: Any) -> None:
 
 
 def _watched(cut: cuts.Cut, result: Any) -> Any:
-    for node in cut.attach(result):
-        if not PATCH.on:
-            node.register_prehook(partial(_check_backward, cut.place))
+    nodes, hook = cut.attach(result), OwnHook(_check_backward, cut.place)
+    if not PATCH.on:
+        for node in nodes:
+            node.register_prehook(hook)
+        for state, _ in cut.states:  # a gradient for the state itself runs none of those nodes
+            state.register_hook(hook)  # type: ignore[no-untyped-call]
     return result
 
 

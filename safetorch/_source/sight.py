@@ -22,7 +22,7 @@ from safetorch._source.models import functions_beside
 from safetorch._source.values import Scope
 
 Test = Callable[[CodeType], bool]
-_DIFFERENTIATE = ("grad", "jacobian", "hessian", "vjp", "jvp", "vhp", "hvp")
+_DIFFERENTIATE = ("grad", "jacobian", "hessian", "vjp", "jvp", "vhp", "hvp", "gradcheck")
 _NO_STATE = r"\b(detach|clone|zeros|ones|rand|tensor)\w*\(|param|weight"
 _COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
 _CLASS = r"[A-Z]\w*[a-z]\w*|GRU|LSTM|RNN|list|tuple|dict|set|str|int|float|bool|ndarray"
@@ -89,6 +89,12 @@ def asks_for_some_gradients(code: CodeType) -> bool:
     return bool(_differentiated(code))
 
 
+def _items(node: Expression) -> list[Expression]:
+    """Each is judged alone: [h, *model.parameters()] holds more than weights."""
+    parts = [node.left, node.right] if type(node) is ast.BinOp else getattr(node, "elts", None)
+    return [node] if parts is None else [one for part in parts for one in _items(part)]
+
+
 @by_identity
 def _wanted(code: CodeType) -> list[Expression]:
     """That, and what it calls requires_grad_() on, unless those are weights or just made."""
@@ -98,7 +104,7 @@ def _wanted(code: CodeType) -> list[Expression]:
         if type(act.callee) is ast.Attribute
         and all(getattr(one, "value", 1) for one in (*act.operands, *act.keywords.values()))
     ]
-    nodes = _differentiated(code) + switched_on
+    nodes = [one for node in _differentiated(code) for one in _items(node)] + switched_on
     return [node for node in nodes if not re.search(_NO_STATE, spelling(code, node))]
 
 

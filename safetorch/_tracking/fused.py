@@ -23,6 +23,8 @@ from safetorch._tracking.holders import FROZEN_AT_START
 from safetorch._tracking.journal import journal_of
 from safetorch._tracking.sweep import young_tensors
 
+# In older torch, a view that only a graph holds looks like one that only Python holds.
+_FINDS_VIEWS = memory.COUNTS_HOLDERS and memory.KEEPS_OBJECTS
 Counts = dict[int, int]  # for each weight's address, how many other tensors share its memory
 _views: dict[tuple[Any, ...], dict[int, list[weakref.ref[Tensor]]]] = {}  # as found, by counts
 
@@ -45,19 +47,18 @@ def _count(weights: list[Tensor], result: Any) -> None:
 
 def _spared(weights: list[Tensor]) -> set[int]:
     """A new version would rebuild the nodes of a weight's views without their hooks, or make torch
-    refuse the views. So a weight keeps its version if only the program's own views hold it."""
+    refuse the views. So a weight keeps its version if the program keeps a view of it."""
     counts: Counts = {}
     spared = set()
     for one in filter(memory.has_own_memory, weights):
         if (journal := journal_of(one)) is not None and journal.has_hooked_view:
             spared.add(address(one))
-        # Python holds a weight, and so may the node that adds up its gradient.
-        elif memory.COUNTS_HOLDERS and 0 < (others := storage_holders(one) - 1) < use_count(one):
-            counts |= {address(one): others} if use_count(one) <= others + 2 else {}
-    return spared.union(_with_views_alone(counts) if counts else ())
+        elif _FINDS_VIEWS and (others := storage_holders(one) - 1) and use_count(one) > 1:
+            counts[address(one)] = others
+    return spared.union(_with_kept_views(counts) if counts else ())
 
 
-def _with_views_alone(counts: Counts) -> Collection[int]:
+def _with_kept_views(counts: Counts) -> Collection[int]:
     if gc.get_freeze_count() > FROZEN_AT_START:  # they could not be found
         return counts
     if len(_views) > 256:
@@ -73,9 +74,9 @@ def _with_views_alone(counts: Counts) -> Collection[int]:
 
 
 def _loose(counts: Counts, tensors: list[Any]) -> dict[int, list[Tensor]]:
-    """The views that only Python holds, for each weight that has no others."""
+    """The views that only Python holds, for each weight that has some."""
     views = defaultdict(list)
     for one in {id(one): one for one in tensors if one is not None}.values():
-        if base_of(one) is not None and use_count(one) == 1:
+        if base_of(one) is not None and use_count(one) == 1 and one.requires_grad:
             views[address(base_of(one))].append(one)
-    return {at: views[at] for at, others in counts.items() if len(views[at]) == others}
+    return {at: views[at] for at in counts if views[at]}

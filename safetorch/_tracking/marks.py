@@ -24,7 +24,7 @@ from safetorch._tracking import graph
 from safetorch._tracking.by_owner import ByOwner
 from safetorch._tracking.history import clock, steps
 from safetorch._tracking.journal import is_parameter
-from safetorch._tracking.passes import MARK, Passes
+from safetorch._tracking.passes import MARK, Passes, crossed_a_step
 from safetorch._tracking.timeline import outdated_in
 
 CUT, _WANTED = "safetorch.cut", "safetorch.wanted"
@@ -33,8 +33,8 @@ ACROSS = (-1,)  # gradients flow across an update of the weights
 LONGEST_WALK = 256
 # The layers for which a backward has needed a detach from a kept graph, and where that was made.
 cut_at_steps = ByOwner()
-# And those whose state has gone on across one, where the fix would have detached it.
-crossed_a_step: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# And those with a sequence that has gone on after a backward, or while they were frozen.
+may_span_steps: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Mark:
@@ -51,7 +51,6 @@ class Mark:
     used_by = 0  # the `since` of the last of them
     gradient: tuple[Any, ...] = ()  # see gradient_of
     is_frozen = False
-    may_span_steps = False  # it continues a call that was frozen, or has had a backward
     passes: Any = None  # the backwards through its sequence
     passed = 0  # their count when it was made
     refused: tuple[Place, str] | None = None  # why it was spent but not detached
@@ -184,11 +183,9 @@ def check(stale: Rule, args: Args, kwargs: Kwargs) -> Followup | None:
             weights = weights or live.weights
     mark.weights = weight_versions(layer) if weights is None else weights
     mark.gradient = mark.after[0].gradient if is_unrolled else gradient_of(layer)
-    for live in mark.after:
-        mark.may_span_steps |= live.may_span_steps or (
-            not is_unrolled
-            and (live.is_frozen or live.gradient != mark.gradient or live.has_had_a_backward())
-        )
+    for live in () if is_unrolled else mark.after:
+        if live.is_frozen or live.gradient != mark.gradient or live.has_had_a_backward():
+            may_span_steps[id(layer)] = layer
     if mark.after and (passes := mark.after[0].passes) is mark.after[-1].passes:
         mark.passes, mark.passed = passes, passes.for_weights
     mark.is_frozen = mark.after[0].is_frozen if is_unrolled else is_frozen(layer)

@@ -19,15 +19,15 @@ from safetorch._tracking.marks import (
     LONGEST_WALK,
     Mark,
     back_to_layer,
-    crossed_a_step,
     cut_at_steps,
     gradient_of,
     is_frozen,
     is_stepped_since,
     is_wanted,
+    may_span_steps,
     weight_versions,
 )
-from safetorch._tracking.passes import MARK
+from safetorch._tracking.passes import MARK, crossed_a_step
 
 # What may lie between a state and its layer. Matrix products, attention and decompositions pick
 # their kernel by whether an input requires grad, so they round otherwise after the fix's detach.
@@ -84,13 +84,15 @@ def _objection_if_freed(mark: Mark, ends: list[autograd.Node]) -> str:
 def _objection_if_kept(mark: Mark, ends: list[autograd.Node], asks_for_some: bool) -> str:
     layer = mark.layer()
     if mark.weights is ACROSS or id(layer) in crossed_a_step:
-        return "an earlier step has already sent gradients across an optimizer update"
+        return (
+            "an earlier step has already sent gradients across an optimizer update or a zero_grad()"
+        )
     if not (mark.has_had_a_backward() or is_stepped_since(mark, layer)):
         return "its weights were written in mid-sequence, and not by a training step"
-    if mark.may_span_steps and not is_stepped_since(mark, layer):
+    if id(layer) in may_span_steps and not is_stepped_since(mark, layer):
         return "earlier backwards have gone through it, and other weights may have been updated"
-    if mark.passes.has_spanned_a_reset:
-        return "it has already gone on across a zero_grad(), where a step was skipped or unseen"
+    if mark.is_frozen and mark.weights == weight_versions(layer):
+        return "the layer is frozen and unchanged, so gradients could go on through it"
     if id(layer) in cut_at_steps:  # the program is known to need the fix
         return ""
     if _is_partly_stepped(mark, layer):

@@ -18,13 +18,14 @@ from safetorch._tracking import graph
 from safetorch._tracking.history import is_for_weights
 
 MARK = "safetorch.state"  # the key of a call's `marks.Mark`, in its nodes' metadata
+# The layers whose state has gone on across a training step, where the fix would have detached it.
+crossed_a_step: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Passes:
     def __init__(self, layer: weakref.ref[Any]) -> None:
         self.layer = layer
         self.is_continued = False  # by a call, after one of them
-        self.has_spanned_a_reset = False
         self.needs_hook = not PATCH.on
         self.for_weights = 0  # it rises with each such backward; under patch(), each kept one
         self.is_freed = self.is_trained = False  # the second, if by one that wrote to .grad
@@ -43,7 +44,8 @@ class Passes:
             return not any(one.is_meta or is_stand_in(one) or one.any() for one in present)
 
     def count(self) -> None:
-        self.has_spanned_a_reset |= self.spans_a_reset()
+        if (layer := self.layer()) is not None and self.spans_a_reset():
+            crossed_a_step[id(layer)] = layer
         self.for_weights += 1
 
     def hook(self, gradients: Any) -> None:

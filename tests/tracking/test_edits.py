@@ -228,6 +228,7 @@ def test_state_that_is_kept_under_another_name_is_detached_there():
     assert "the state behind `h`" in safetorch.report()[0]["fix"]
 
 
+@needs_restore
 @pytest.mark.parametrize("clones", [False, True])
 def test_max_norm_after_the_weight_was_used(patched, clones):
     table, w = nn.Embedding(3, 2, max_norm=0.1), torch.ones(2, 2, requires_grad=True)

@@ -4,11 +4,12 @@ import functools
 
 import pytest
 import torch
-from support import COUNTS_HOLDERS, found, seeded
+from support import found, seeded
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import safetorch
+from safetorch._compat.memory import KEEPS_OBJECTS
 
 
 def train(kind, weight, step=lambda optimizer: optimizer.step):
@@ -76,9 +77,11 @@ def with_a_hooked_view(weight, optimizer):
 
 def with_kept_rows(weight, optimizer):
     first, second = weight
+    logged = weight.norm(), weight.detach()
     for _ in range(3):
         (first * second).sum().backward()
         optimizer.step()
+    return logged
 
 
 def skipped_by_a_scaler(weight, optimizer):
@@ -100,7 +103,7 @@ def skipped_by_a_subclass(weight, optimizer):
     later.backward()
 
 
-@pytest.mark.skipif(not COUNTS_HOLDERS, reason="this torch cannot count who holds a weight")
+@pytest.mark.skipif(not KEEPS_OBJECTS, reason="this torch cannot tell who holds a view")
 @pytest.mark.parametrize(
     "use", [with_a_hooked_view, with_kept_rows, skipped_by_a_scaler, skipped_by_a_subclass]
 )
@@ -113,13 +116,13 @@ def test_fused_step_that_spoils_no_graph_is_unnoticed(use):
     assert_same_under_patch(program)
 
 
-@pytest.mark.parametrize("saved", [lambda w, row: w, lambda w, row: w.t(), lambda w, row: row])
-def test_fused_step_beside_a_view_still_stops_an_older_graph(patched, saved):
+@pytest.mark.parametrize("saved", [lambda w, row: w.t()[1], lambda w, row: row])
+def test_fused_step_stops_an_older_graph_that_holds_every_view(patched, saved):
     weight = nn.Parameter(torch.randn(2, 2))
     row, optimizer = weight[0], torch.optim.Adam([weight], fused=True)
     weight.sum().backward()
     optimizer.step()
-    later = saved(weight, row).square().sum()
+    later = (saved(weight, row) * row).sum()
     optimizer.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         later.backward()

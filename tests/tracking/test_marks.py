@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -566,3 +567,31 @@ def test_kept_graphs_on_the_meta_device(guarded_nn):
         output, state = layer(torch.empty(4, 2, 3, device="meta"), state)
         output.sum().backward(retain_graph=True)
     assert state.is_meta and not found()
+
+
+def test_gradient_for_a_state_that_is_named_later_raises(guarded_nn):
+    cell, x = guarded_nn.GRUCell(2, 2), torch.ones(2)
+    before, state = x, cell(x)
+    state.sum().backward()
+    before, state = state, cell(x, state)
+    torch.save(before, io.BytesIO())
+    with pytest.raises(safetorch.SafeTorchError, match="asks for the gradient of an RNN state"):
+        torch.autograd.grad((before + state).sum(), before)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_earlier_sequence_that_has_crossed_steps_stops_the_repair(guarded_nn, is_frozen):
+    table, layer = nn.Embedding(2, 2), guarded_nn.GRU(2, 2)
+    optimizer = torch.optim.SGD([table.weight, *layer.parameters()])
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        for epoch in range(2):
+            state = None
+            for weight in layer.parameters():
+                weight.requires_grad = bool(epoch) or not is_frozen
+            for _ in range(3):
+                output, state = layer(table(torch.tensor([[0]])), state)
+                optimizer.zero_grad()
+                output.sum().backward(retain_graph=True)
+                if epoch or is_frozen:
+                    optimizer.step()
+    assert epoch == 1
