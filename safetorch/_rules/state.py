@@ -120,7 +120,7 @@ def _watched(cut: cuts.Cut, result: Any) -> Any:
         for node in nodes:
             node.register_prehook(hook)
         for state, _ in cut.states:  # a gradient for the state itself runs none of those nodes
-            state.register_hook(hook)  # type: ignore[no-untyped-call]
+            state.register_hook(hook)
     return result
 
 

@@ -131,6 +131,9 @@ def _run(step: Step, stack: list[Expression], effect: int) -> Act | None:
         node = _made(ast.Name(step.value), ())
         node.names, node.is_borrowed = frozenset([step.value]), step.is_borrowed
         stack += [NULL] * (effect - 1) + [node]
+    elif op == "LOAD_CLOSURE":  # a comprehension is made before what it loops over is worked out
+        stack.append(node := opaque())
+        node.names = frozenset([step.value])
     elif op in ("LOAD_CONST", "PUSH_NULL"):
         stack.append(NULL if op == "PUSH_NULL" else _constant(step.value))
     elif op in ("LOAD_ATTR", "LOAD_METHOD"):

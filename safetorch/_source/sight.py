@@ -8,6 +8,8 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
@@ -19,13 +21,16 @@ from safetorch._core.tensors import items_of
 from safetorch._source.expressions import Act, Expression, opaque, program, spelling
 from safetorch._source.liveness import REPLACING, RESHAPING, calls_builtin
 from safetorch._source.models import functions_beside
-from safetorch._source.values import Scope
+from safetorch._source.values import Scope, torch_name
 
 Test = Callable[[CodeType], bool]
 _DIFFERENTIATE = ("grad", "jacobian", "hessian", "vjp", "jvp", "vhp", "hvp", "gradcheck")
 _NO_STATE = r"\b(detach|clone|zeros|ones|rand|tensor)\w*\(|param|weight"
-_COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
-_CLASS = r"[A-Z]\w*[a-z]\w*|GRU|LSTM|RNN|list|tuple|dict|set|str|int|float|bool|ndarray"
+_LEGACY = r"(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor"
+_HARMLESS_BESIDE_TYPE = (
+    r"[A-Z]\w*[a-z]\w*|GRU|LSTM|RNN|list|tuple|dict|set|str|int|float|bool|ndarray"
+    r"|__name__|self|print"
+)
 _UNNAMED_CALLS = ("forward", "__call__")
 
 
@@ -41,10 +46,17 @@ def _reached(frame: FrameType) -> list[CodeType]:
     return codes
 
 
+def _differentiates(value: Any) -> bool:
+    """As torch_grad does after `from torch.autograd import grad as torch_grad`."""
+    return torch_name(value.func if type(value) is partial else value) in _DIFFERENTIATE
+
+
 class _Sight:
     def __init__(self, frame: FrameType) -> None:
         self.codes = _reached(frame)
         self.answers: dict[Test, bool] = {}
+        named = frame.f_globals.items() if owners[frame.f_code.co_filename] is USER else ()
+        self.aliases = tuple(name for name, value in list(named) if _differentiates(value))
 
 
 @by_identity
@@ -72,14 +84,17 @@ def is_in_sight(frames: Iterable[FrameType], test: Test) -> bool:
 
 def _calls(code: CodeType, name: str) -> list[Act]:
     """Those of a function or a method of this name."""
-    acts = program(code).acts.values() if name in code.co_names else ()
+    acts = program(code).acts.values() if name in code.co_names + code.co_varnames else ()
     return [act for act in acts if name in (getattr(act.callee, k, "") for k in ("attr", "id"))]
 
 
 @by_identity
-def _differentiated(code: CodeType) -> list[Expression]:
+def _differentiated(code: CodeType, *aliases: str) -> list[Expression]:
     """What it asks a gradient for, where it does not ask for all."""
-    calls = [act for name in _DIFFERENTIATE for act in _calls(code, name)]
+    steps = listing(code).steps if {*_DIFFERENTIATE} & {*code.co_names} else ()
+    imports = (pair for pair in pairwise(steps) if pair[0].op == "IMPORT_FROM")
+    aliases += tuple(store.value for load, store in imports if load.value in _DIFFERENTIATE)
+    calls = [act for name in {*_DIFFERENTIATE, *aliases} for act in _calls(code, name)]
     given = [[*act.operands[1:2], act.keywords.get("inputs", opaque())][0] for act in calls]
     chosen = (act.keywords.get("inputs") for act in _calls(code, "backward"))
     return given + list(filter(None, chosen))
@@ -96,7 +111,7 @@ def _items(node: Expression) -> list[Expression]:
 
 
 @by_identity
-def _wanted(code: CodeType) -> list[Expression]:
+def _wanted(code: CodeType, *aliases: str) -> list[Expression]:
     """That, and what it calls requires_grad_() on, unless those are weights or just made."""
     switched_on = [
         act.callee.value
@@ -104,15 +119,15 @@ def _wanted(code: CodeType) -> list[Expression]:
         if type(act.callee) is ast.Attribute
         and all(getattr(one, "value", 1) for one in (*act.operands, *act.keywords.values()))
     ]
-    nodes = [one for node in _differentiated(code) for one in _items(node)] + switched_on
+    nodes = [one for node in _differentiated(code, *aliases) for one in _items(node)] + switched_on
     return [node for node in nodes if not re.search(_NO_STATE, spelling(code, node))]
 
 
 def wanted_values(frames: Sequence[FrameType]) -> Iterator[Any]:
     """Whatever a gradient may be wanted for. It is unknown, unless its function is running."""
     running = {id(frame.f_code): frame for frame in frames}
-    for code in (code for sight in _sights(frames) for code in sight.codes):
-        for node in _wanted(code):
+    for code, aliases in ((code, one.aliases) for one in _sights(frames) for code in one.codes):
+        for node in _wanted(code, *aliases):
             value = Scope(running[id(code)])[node] if id(code) in running else Unknown()
             yield from items_of(value) if type(value) in (list, tuple) else [value]
 
@@ -165,21 +180,24 @@ def takes_an_address(code: CodeType) -> bool:
 
 def tests_exact_type(code: CodeType) -> bool:
     """As type(v) is Tensor and isinstance(v, FloatTensor) do, which a subclass fails."""
-    kinds = (spelling(code, act.operands[-1]) for act in _calls(code, "isinstance") if act.operands)
-    if any(re.search(r"[a-z0-9]Tensor\b", kind) for kind in kinds):
+    names = {*code.co_names}
+    if any(re.fullmatch(_LEGACY, name) and not _calls(code, name) for name in names) and (
+        "isinstance" in names or any(step.op == "MATCH_CLASS" for step in listing(code).steps)
+    ):
         return True
-    lines = listing(code).by_line.values() if {"type", "__class__"} & {*code.co_names} else ()
-    return any(map(_may_compare_with_tensor, lines))
+    lines = listing(code).by_line.values() if {"type", "__class__"} & names else ()
+    return any(map(_may_test_for_tensor, lines))
 
 
-def _may_compare_with_tensor(line: list[Step]) -> bool:
-    """A type, unless the line names only other classes, as in type(layer) is nn.Linear."""
+def _may_test_for_tensor(line: list[Step]) -> bool:
+    """It takes a type, for more than its name or a comparison with other classes."""
     loads = [(step.op, str(step.value)) for step in line if step.op.startswith("LOAD")]
     types = loads.count(("LOAD", "type")) + loads.count(("LOAD_ATTR", "__class__"))
-    if not types or not any(step.op in _COMPARISONS for step in line):
-        return False
-    classes = [name for _, name in loads if re.fullmatch(_CLASS, name)]
-    return types > 1 or not classes or any(name.endswith("Tensor") for name in classes)
+    names = [name for _, name in loads]
+    if not types or types > 1 or any(name.endswith("Tensor") for name in names):
+        return bool(types)
+    is_shown = any(re.match("FORMAT|RAISE", step.op) for step in line)
+    return not (is_shown or any(re.fullmatch(_HARMLESS_BESIDE_TYPE, name) for name in names))
 
 
 def is_reset_in_sight(frames: Sequence[FrameType], attribute: str) -> bool:

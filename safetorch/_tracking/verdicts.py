@@ -43,8 +43,10 @@ def judge(name: str, args: Args, kwargs: Kwargs, counts: Any, guard: FrameType) 
     target, last = args[0] if args else next(tensors_in(kwargs)), caller()
     line = Line(last)
     if objection is None:
+        if target.is_meta:  # it has no values, and says nothing of a real run with these counts
+            return line.note("")
         objection, is_settled = "", True
-        if RESTORES and line.is_open() and not target.is_meta:
+        if RESTORES and line.is_open():
             with memory.undispatched():
                 objection, is_settled, last = _verdict(line, name, target, args, kwargs)
         objection = objection or ("" if is_settled else line.spend_doubt())
@@ -76,9 +78,9 @@ def _verdict(
 ) -> tuple[str, bool, FrameType]:
     """An objection; whether counts and callers leave room for none; the last caller to matter."""
     last, is_settled = holding_calls(target)
-    if type(target) not in PLAIN or not memory.has_own_memory(target):
-        return "it writes to a kind of tensor whose holders cannot be counted", True, last
     root, operands = memory.root_of(target), (*args, *kwargs.values())[1:]
+    if type(target) not in PLAIN or not all(map(memory.has_own_memory, (target, root))):
+        return "it writes to a kind of tensor whose holders cannot be counted", True, last
     if name == "__setitem__" and assigns_itself(target, args[1], args[2]):
         return "", True, last
     if would_leave_the_graph(root):
@@ -106,7 +108,7 @@ def _verdict(
     is_settled &= root is target or not (root.requires_grad and is_grad_enabled())
     # A wider operand is harmless only while it is a single number.
     is_settled &= all(
-        type(t) in PLAIN and (torch.promote_types(t.dtype, target.dtype) is target.dtype or t.dim())
+        type(t) in PLAIN and (t.dim() or torch.promote_types(t.dtype, target.dtype) is target.dtype)
         for t in tensors_in(operands)
     )
     neighbour = line.note_neighbour() if account.has_neighbour else ""

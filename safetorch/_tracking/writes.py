@@ -17,6 +17,7 @@ from safetorch._compat import memory
 from safetorch._compat.autograd import in_forward_ad, next_sequence_number
 from safetorch._compat.memory import COUNTS_HOLDERS, address, storage_use_count, use_count
 from safetorch._compat.tracing import is_capturing, is_tracing
+from safetorch._core.failures import is_device_error
 from safetorch._core.modes import mode_for
 from safetorch._core.place import caller
 from safetorch._core.row import Args, Check, Followup, Kwargs, Rule
@@ -63,11 +64,13 @@ from safetorch._tracking.journal import (
     restorable,
     tally,
 )
+from safetorch._tracking.runs import Line
 from safetorch._tracking.verdicts import judge, note_kept
 
 BUDGET = 2**30  # bytes of old values, for the whole process
 SMALL_BUDGET = 2**26  # masks, indices and inputs are kept only while the total is below this
 _ENTRY_BYTES = 1024  # charged for each write, so that many tiny ones are bounded too
+_UNJUDGED = "what else would see the write could not be worked out"
 _BY_RESULT = ("elu_", "celu_", "selu_")  # out of place, their gradient comes from the input
 
 
@@ -97,28 +100,38 @@ def watcher(name: str, objection: Rule) -> Check:
             else:
                 holders = storage_use_count(key) - 1  # less the storage's Python object
         base = write = None
-        if holders != 1:
-            base = memory.base_of(target)  # which Python holds, and the view
-            is_alone = base is not None and holders == 2 == use_count(base)
-            write = None if is_alone or _adds_nothing(key) else _record(name, target, args, kwargs)
-        if write is not None and write.is_accounted_for:
-            refuses = note_kept(write)
-        else:
-            # All that a verdict depends on, other than the callers.
-            first: Any = operands[0] if operands else None
-            counts = (
-                name,
-                getrefcount(target),
-                base is None or (getrefcount(base), _view_facts(target)),
-                holders if holders < 4 else 4,
-                target.requires_grad,
-                is_grad_enabled() or (is_inference_mode_enabled(),),
-                target.dtype,
-                not _is_marked(target) and sharing,
-                first.dtype if type(first) in PLAIN else type(first),
-                len(operands) > 1 and (*[t.dtype for t in operands if type(t) in PLAIN],),
-            )
-            refuses = judge(name, args, kwargs, counts, _getframe(1))
+        try:
+            if holders != 1:
+                base = memory.base_of(target)  # which Python holds, and the view
+                is_alone = base is not None and holders == 2 == use_count(base)
+                write = (
+                    None if is_alone or _adds_nothing(key) else _record(name, target, args, kwargs)
+                )
+            if write is not None and write.is_accounted_for:
+                refuses = note_kept(write)
+            else:
+                # All that a verdict depends on, other than the callers.
+                first: Any = operands[0] if operands else None
+                counts = (
+                    name,
+                    getrefcount(target),
+                    base is None or (getrefcount(base), _view_facts(target)),
+                    holders if holders < 4 else 4,
+                    target.requires_grad,
+                    is_grad_enabled() or (is_inference_mode_enabled(),),
+                    in_forward_ad(),
+                    target.dtype,
+                    not _is_marked(target) and sharing,
+                    first.dtype if type(first) in PLAIN else type(first),
+                    len(operands) > 1 and (*[t.dtype for t in operands if type(t) in PLAIN],),
+                )
+                refuses = judge(name, args, kwargs, counts, _getframe(1))
+        except (IndexError, TypeError, ValueError):  # torch refuses such arguments too
+            raise
+        except Exception as ours:  # a run that cannot be judged must not pass for a harmless one
+            if not is_device_error(ours) and Line(caller()).note(_UNJUDGED):
+                return refusal
+            raise
         if base is None and write is None:
             return refusal if refuses else None
         note_write = None if write is None else partial(_commit, journals[key], write, target)
@@ -196,7 +209,9 @@ def _reason_not_to_keep(name: str, target: Any, root: Any) -> str:
 
 
 def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Write | None:
-    if target.is_inference() or not memory.has_own_memory(target):
+    if target.is_inference() or not all(
+        map(memory.has_own_memory, (target, memory.root_of(target)))
+    ):
         return None
     if mode_for("overwritten") == "off" or is_tracing():
         return None

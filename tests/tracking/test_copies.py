@@ -72,7 +72,7 @@ def test_write_is_allowed_once_nothing_can_see_the_source():
         weight = torch.randn(2, 3, requires_grad=True)
         flat = (weight * 2).t().reshape(-1) if fixed else (weight * 2).t().view(-1)
         flat.relu_().sum().backward()
-        return flat, type(flat), flat.detach().numpy().tolist(), weight.grad
+        return flat, isinstance(flat, Proxy), flat.detach().numpy().tolist(), weight.grad
 
     safetorch.unpatch()
     assert_repaired(program, "view-copy")

@@ -151,7 +151,8 @@ def test_function_is_not_taken_for_the_tensor_that_it_writes():
 @needs_restore
 def test_write_to_a_view_leads_with_the_edit_that_rounds_alike():
     def program(fixed):
-        bias, y = torch.randn(64, requires_grad=True), nn.Linear(4, 64)(torch.randn(6, 8, 4))
+        bias, y = torch.randn(64, requires_grad=True), nn.Linear(4, 64)(torch.randn(48, 4))
+        y = y.view(6, 8, 64)
         penalty = (y.clone() if fixed else y).pow(2).mean()
         y += bias
         (nn.Conv1d(64, 5, 3)(y.transpose(1, 2)).pow(2).sum() + penalty).backward()

@@ -6,6 +6,9 @@ import pytest
 import torch
 from support import assert_explained, assert_repaired, needs_restore
 from torch import nn
+from torch.autograd import grad as torch_grad
+
+import safetorch
 
 
 def callers_variable(name):
@@ -107,3 +110,21 @@ def by_legacy_type(value):
 )
 def test_a_test_of_the_exact_type_stops_a_views_copy(program):
     assert_explained(program, "view-copy", "exact type")
+
+
+def test_a_type_that_is_shown_or_compared_with_other_classes_is_no_obstacle():
+    def program(fixed):
+        layer, source = nn.Linear(6, 1), torch.ones(2, 3).t()
+        is_linear = type(layer) is nn.Linear
+        title = f"{type(source)}"
+        kind = layer.__class__.__name__
+        return is_linear, title, kind, layer(source.reshape(-1) if fixed else source.view(-1))
+
+    assert_repaired(program, "view-copy")
+
+
+def test_gradient_asked_for_under_another_name_keeps_the_state_attached():
+    cell, x = safetorch.nn.GRUCell(2, 2), torch.ones(2)
+    state = cell(x)
+    state.sum().backward()
+    assert torch_grad(cell(x, state).sum(), state, allow_unused=True)[0].any()
