@@ -35,6 +35,12 @@ def root_of(tensor: Tensor) -> Any:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_learning_leaf(tensor: Tensor) -> bool:
+    """Asking a view for is_leaf would rebuild its node, sooner than torch does."""
+    base = tensor._base
+    return tensor.requires_grad and (tensor.is_leaf if base is None else not base.requires_grad)
+
+
 class OwnHook(partial[None]):
     """One of safetorch's, on a tensor of the user's."""
 

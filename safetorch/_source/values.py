@@ -122,7 +122,7 @@ def _of_tensor(tensor: Tensor, name: str) -> Any:
         if name in _TENSOR_FACTS:
             return getattr(tensor, name) if not tensor.is_nested else Unknown()
         if name == "grad":  # torch warns whoever asks any other tensor
-            return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+            return tensor.grad if tensor.retains_grad or tensor.is_leaf else None
         if name == "device":
             return device_of(tensor)
         views = {

@@ -261,6 +261,9 @@ def _keep_in_step(proxy: Any) -> None:
         proxy.behind.requires_grad_()
     elif proxy.outline[1] and not (proxy.requires_grad or proxy.behind.is_inference()):
         proxy.source_link.refuse("torch has cut its history, as for a custom Function's output")
+    has_joined = proxy.outline and not proxy.outline[1] and proxy.behind.requires_grad
+    if has_joined and len(proxy.source_link.proxies) > 1 and memory.use_count(proxy.behind) > 1:
+        proxy.source_link.refuse("a custom Function would not see that its views now require grad")
     if proxy.outline != _outline(proxy.behind):
         fresh = watch(proxy.behind, proxy.source_link)
         memory.exchange(proxy, fresh)

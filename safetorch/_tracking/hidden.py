@@ -33,7 +33,7 @@ def watch(view: Tensor, operands: Any) -> Callable[[Any], None]:
     """Call this before the write, and what it returns after."""
     holders = memory.storage_holders(view)
     # A leaf's count also rises when the graph first takes it in.
-    tensors = (t for t in operands if type(t) in PLAIN and not _is_learning_leaf(t))
+    tensors = (t for t in operands if type(t) in PLAIN and not memory.is_learning_leaf(t))
     before = [(t, memory.use_count(t), memory.version(t)) for t in tensors]
 
     def finish(result: Any) -> None:
@@ -51,12 +51,6 @@ def watch(view: Tensor, operands: Any) -> Callable[[Any], None]:
             anchored(memory.root_of(view).grad_fn).metadata[_KEY] = notes
 
     return finish
-
-
-def _is_learning_leaf(tensor: Tensor) -> bool:
-    """Asking a view for is_leaf would rebuild its node, sooner than torch does."""
-    base = memory.base_of(tensor)
-    return tensor.requires_grad and (tensor.is_leaf if base is None else not base.requires_grad)
 
 
 def _note(tensor: Tensor, version: int, address: int) -> Saved:

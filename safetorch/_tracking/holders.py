@@ -32,6 +32,7 @@ from safetorch._compat.memory import (
     has_gradient_state,
     has_hooks,
     has_own_memory,
+    is_learning_leaf,
     root_of,
     storage_holders,
     use_count,
@@ -59,7 +60,7 @@ from safetorch._source.liveness import (
     written_through,
 )
 from safetorch._source.sight import is_in_sight
-from safetorch._source.values import Scope, attribute, has_setter, is_a, is_immutable, takes_items
+from safetorch._source.values import Scope, has_setter, is_a, is_immutable, takes_items
 from safetorch._tracking.graph import is_hooked_view, saved_results
 from safetorch._tracking.heap import holder_of
 from safetorch._tracking.references import Variable, counts_vary, uncounted
@@ -107,6 +108,10 @@ def _waits(frame: FrameType, name: str) -> bool:
     return any(name in slot.names for slot in waiting(frame.f_code, frame.f_lasti))
 
 
+def _layers_among(frames: list[FrameType]) -> int:
+    return sum(frame.f_code.co_name == "forward" for frame in frames)
+
+
 def _is_read(variable: Variable, inside: list[FrameType], reshaped: bool) -> bool:
     """`inside` are its frame and those that it has led to."""
     frame, name = variable.frame, variable.name
@@ -117,13 +122,15 @@ def _is_read(variable: Variable, inside: list[FrameType], reshaped: bool) -> boo
     is_shared = is_shared or is_in_sight(inside, sight.reads_frames)
     if _waits(frame, name) or (is_shared and owners[code.co_filename] is not MACHINERY):
         return True
+    if is_global and is_in_sight(inside, sight.reads_globals):
+        return True
     is_script = frame.f_globals.get("__name__") == "__main__" and "__file__" in frame.f_globals
     is_script = is_script and is_global and frame.f_locals is frame.f_globals  # and no class body
     if name in rebinds(code, offset) and not may_survive_an_error(frame):
-        # In a notebook, the function that is called may come from another cell.
-        is_reachable = any(f.f_globals is frame.f_globals for f in inside[:-1])
-        return is_global and not is_script and is_reachable
-    if is_global and (not is_script or is_in_sight(inside, sight.reads_globals)):
+        # In a notebook, a function from another cell may run before the call has returned.
+        is_one_layer = not any(_users(inside[:-1])) and _layers_among(inside) < 2
+        return is_global and not (is_script or is_one_layer)
+    if is_global and not is_script:
         return True
     return is_read_after(code, offset, name, reshaped)
 
@@ -153,7 +160,7 @@ def _own(
 ) -> tuple[str, Any, int]:
     """The variable or the container that the statement writes through, which the fix rebinds;
     and the id of the tensor in such a container."""
-    if sum(frame.f_code.co_name == "forward" for frame in inside) > 1:
+    if _layers_among(inside) > 1:
         return "", None, 0  # a container of layers is called for its result, and not for this write
     scope = Scope(writer)
     node = _written(scope, storage, not inside)
@@ -263,7 +270,9 @@ def _is_a_gradient(frames: list[FrameType], root: Tensor) -> bool:
         values = (value for frame in _users(frames) for value in variables(frame).values())
         leaves = (one for value in values for one in _learners_in(value) if type(one) in PLAIN)
         storage = root.untyped_storage()
-        return any(lies_in(attribute(one, "grad"), storage) for one in leaves if one.requires_grad)
+        return any(
+            lies_in(t.grad, storage) for t in leaves if t.retains_grad or is_learning_leaf(t)
+        )
     return False
 
 

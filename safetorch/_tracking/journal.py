@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from safetorch._compat import memory
 from safetorch._compat.autograd import SEES_SAVED_TENSORS, next_sequence_number
@@ -72,7 +72,6 @@ class Write:
         self.layer, self.place = self.line.layer, self.line.place
         self.before, self.shape = memory.raw_version(target), target.shape
         self.sequence_number, self.step = next_sequence_number(), tally.steps
-        self.grad_enabled = is_grad_enabled()
 
     def part_of(self, storage: torch.UntypedStorage) -> Tensor:
         """The elements that it writes, in this storage or in a copy of it."""

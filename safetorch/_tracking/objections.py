@@ -107,7 +107,7 @@ def _only_looked_ahead(earlier: Mark, values: Iterable[Any]) -> bool:
         tensor.grad_fn
         for value in values
         for tensor in islice(tensors_in(value, 2), 8)
-        if type(tensor) is Tensor and tensor.grad_fn
+        if type(tensor) is Tensor and not tensor.retains_grad and tensor.grad_fn
     ]
     for node in islice(graph.walk(nodes, earlier.used_by), LONGEST_WALK):
         mark = node.metadata.get(MARK)

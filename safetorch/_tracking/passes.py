@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from safetorch._compat.autograd import running_backward
+from safetorch._compat.autograd import Run, running_backward
 from safetorch._compat.layers import own_parameters
 from safetorch._compat.memory import is_stand_in, unobserved
+from safetorch._core.failures import own_failure
 from safetorch._core.switch import PATCH
 from safetorch._tracking import graph
 from safetorch._tracking.history import is_for_weights
@@ -49,8 +50,15 @@ class Passes:
         self.for_weights += 1
 
     def hook(self, gradients: Any) -> None:
-        if torch.compiler.is_compiling() or (run := running_backward()) is None:
+        if torch.compiler.is_compiling():  # compiled autograd then leaves it out of its graph
             return
+        try:
+            if (run := running_backward()) is not None:
+                self._note(run)
+        except Exception as ours:  # a backward that is not counted spends no state
+            own_failure(ours)
+
+    def _note(self, run: Run) -> None:
         if is_for_weights(run.inputs):
             self.count()
         if not (run.keeps_graph or self.is_freed):

@@ -340,7 +340,8 @@ def _holders_beside(known: Iterable[Node]) -> dict[Journal, list[Holder]]:
     frames = (f for f in outwards(caller()) if owners[f.f_code.co_filename] is not MACHINERY)
     values = (value for frame in frames for value in variables(frame).values())
     tensors = (one for value in values for one in islice(tensors_in(value, 1), 16))
-    roots = graph.roots_of(one for one in tensors if type(one) is Tensor)
+    # A view's own nodes save nothing, and a look would rebuild them, sooner than torch does.
+    roots = graph.roots_of(memory.root_of(one) for one in tensors if type(one) is Tensor)
     known = set(known)
     others = (node for node in islice(graph.walk(roots), _MOST_BESIDE) if node not in known)
     nodes = list(filter(_may_hold_written, others))
