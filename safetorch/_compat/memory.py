@@ -118,6 +118,14 @@ def share_counter(one: Tensor, other: Tensor) -> bool:
         return other._version == number
 
 
+def storage_address(tensor: Tensor) -> int:
+    """0 for sparse, batched and the like, which have no storage."""
+    try:
+        return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+    except RuntimeError:
+        return 0
+
+
 def storage_holders(tensor: Tensor) -> int:
     """How many tensors share this one's storage, itself included."""
     storage = tensor.untyped_storage()  # counts as one more for as long as it is held here

@@ -18,13 +18,9 @@ from safetorch._core.row import Args, Followup, Kwargs, rule
 from safetorch._core.switch import PATCH
 from safetorch._core.tensors import PLAIN, tensors_in
 from safetorch._engine.outcome import settle
+from safetorch._source.gradients import asks_for_some_gradients, wanted_values
 from safetorch._source.liveness import called_on, is_copied, is_last_assigned_here, is_reset_below
-from safetorch._source.sight import (
-    asks_for_some_gradients,
-    is_in_sight,
-    is_reset_in_sight,
-    wanted_values,
-)
+from safetorch._source.sight import is_in_sight, is_reset_in_sight
 from safetorch._source.values import is_a, takes_items
 from safetorch._tracking import cuts, graph, marks
 from safetorch._tracking.objections import objection
@@ -145,8 +141,10 @@ def _is_called_on(op: Operation, part: Tensor, *methods: str) -> bool:
 
 def _may_be(value: Any, state: Tensor) -> bool:
     """Under patch() a guard sees what the others turn out to be. The swap has none there."""
-    is_other = is_a(value, nn.Module) or (type(value) in PLAIN and value.is_leaf)
-    return value is state if PATCH.on else not is_other
+    if PATCH.on:
+        return value is state
+    is_real = type(value) in PLAIN and not value.is_meta  # and not just worked out
+    return not (is_a(value, nn.Module) or (is_real and value.is_leaf))
 
 
 def _objection(op: Operation, part: Tensor, origins: Any, learns: bool) -> str | None:

@@ -13,7 +13,8 @@ from safetorch._core.operation import Operation
 from safetorch._core.place import USER, owners
 from safetorch._core.row import Args, Followup, Kwargs, rule
 from safetorch._core.tensors import PLAIN, Proxy, shape
-from safetorch._source.sight import is_in_sight, tests_exact_type
+from safetorch._source.sight import is_in_sight
+from safetorch._source.telltales import tests_exact_type
 from safetorch._source.values import is_a
 from safetorch._tracking import copies, marks, meetings
 

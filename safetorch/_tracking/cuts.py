@@ -145,7 +145,9 @@ def passed_by(outputs: Iterable[Any], inputs: Any) -> Place | None:
         # the other layers that its line calls.
         if repaired := next(filter(None, (cut_at_steps.of(layer) for *_, layer in calls)), None):
             sequences = {mark.passes for mark in marks.values()} if is_for_weights(inputs) else ()
-            spanning = {passes for passes in sequences if passes.spans_a_reset()}
+            spanning = {
+                one for one in sequences if one.meets_other_weights() or one.spans_a_reset()
+            }
             for node, mark, layer in calls:
                 is_carried = mark.uses and (mark.tick <= clock.cut_at or mark.passes in spanning)
                 if is_carried or has_met_a_step(mark, layer):

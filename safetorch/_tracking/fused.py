@@ -14,7 +14,14 @@ from typing import Any
 from torch import Tensor
 
 from safetorch._compat import memory
-from safetorch._compat.memory import address, base_of, storage_holders, use_count
+from safetorch._compat.memory import (
+    address,
+    base_of,
+    root_of,
+    storage_address,
+    storage_holders,
+    use_count,
+)
 from safetorch._compat.tracing import is_tracing
 from safetorch._core.modes import mode_for
 from safetorch._core.row import FAILED, Args, Followup, Kwargs
@@ -25,7 +32,7 @@ from safetorch._tracking.sweep import young_tensors
 
 # In older torch, a view that only a graph holds looks like one that only Python holds.
 _FINDS_VIEWS = memory.COUNTS_HOLDERS and memory.KEEPS_OBJECTS
-Counts = dict[int, int]  # for each weight's address, how many other tensors share its memory
+Counts = dict[int, int]  # for the address of a weight's storage, how many other tensors share it
 _views: dict[tuple[Any, ...], dict[int, list[weakref.ref[Tensor]]]] = {}  # as found, by counts
 
 
@@ -47,36 +54,37 @@ def _count(weights: list[Tensor], result: Any) -> None:
 
 def _spared(weights: list[Tensor]) -> set[int]:
     """A new version would rebuild the nodes of a weight's views without their hooks, or make torch
-    refuse the views. So a weight keeps its version if the program keeps a view of it."""
+    refuse the views. So a weight keeps its version if the program keeps a view of its memory."""
     counts: Counts = {}
-    spared = set()
-    for one in filter(memory.has_own_memory, weights):
+    plain, viewed = list(filter(memory.has_own_memory, weights)), set()
+    for one in plain:
         if (journal := journal_of(one)) is not None and journal.has_hooked_view:
-            spared.add(address(one))
-        elif _FINDS_VIEWS and (others := storage_holders(one) - 1) and use_count(one) > 1:
-            counts[address(one)] = others
-    return spared.union(_with_kept_views(counts) if counts else ())
+            viewed.add(storage_address(one))
+        elif _FINDS_VIEWS and use_count(root_of(one)) > 1 and (others := storage_holders(one) - 1):
+            counts[storage_address(one)] = others
+    viewed.update(_with_kept_views(counts, weights) if counts else ())
+    return {address(one) for one in plain if storage_address(one) in viewed} if viewed else viewed
 
 
-def _with_kept_views(counts: Counts) -> Collection[int]:
+def _with_kept_views(counts: Counts, weights: list[Tensor]) -> Collection[int]:
     if gc.get_freeze_count() > FROZEN_AT_START:  # they could not be found
         return counts
     if len(_views) > 256:
         _views.clear()
     last = _views.get(key := (*counts.items(),))
     remembered = (view() for views in (last or {}).values() for view in views)
-    found = _loose(counts, [*young_tensors(), *remembered])
+    found = _loose(counts, weights, [*young_tensors(), *remembered])
     # The whole heap is searched only for new counts, or for views that have been there before.
     if last is None or not last.keys() <= found.keys():
-        found = _loose(counts, live_tensors())
+        found = _loose(counts, weights, live_tensors())
     _views[key] = (last or {}) | {at: list(map(weakref.ref, views)) for at, views in found.items()}
     return found.keys()
 
 
-def _loose(counts: Counts, tensors: list[Any]) -> dict[int, list[Tensor]]:
-    """The views that only Python holds, for each weight that has some."""
-    views = defaultdict(list)
-    for one in {id(one): one for one in tensors if one is not None}.values():
+def _loose(counts: Counts, weights: list[Tensor], tensors: list[Any]) -> dict[int, list[Tensor]]:
+    """The views that only Python holds, for each storage that has some. A weight may be a view."""
+    views, own = defaultdict(list), set(map(id, weights))
+    for one in {id(one): one for one in tensors if one is not None and id(one) not in own}.values():
         if base_of(one) is not None and use_count(one) == 1 and one.requires_grad:
-            views[address(base_of(one))].append(one)
+            views[storage_address(one)].append(one)
     return {at: views[at] for at in counts if views[at]}

@@ -47,7 +47,7 @@ from safetorch._core.tensors import (
     overlaps_itself,
     tensors_in,
 )
-from safetorch._source import sight
+from safetorch._source import telltales
 from safetorch._source.expressions import Expression, act_at, way_to
 from safetorch._source.handlers import may_survive_an_error
 from safetorch._source.liveness import (
@@ -119,10 +119,10 @@ def _is_read(variable: Variable, inside: list[FrameType], reshaped: bool) -> boo
     # A function may read a global or a closure's variable at any time, even during this call.
     is_global = not code.co_flags & inspect.CO_OPTIMIZED
     is_shared = name in read_in_functions(code) if is_global else is_captured(code, name)
-    is_shared = is_shared or is_in_sight(inside, sight.reads_frames)
+    is_shared = is_shared or is_in_sight(inside, telltales.reads_frames)
     if _waits(frame, name) or (is_shared and owners[code.co_filename] is not MACHINERY):
         return True
-    if is_global and is_in_sight(inside, sight.reads_globals):
+    if is_global and is_in_sight(inside, telltales.reads_globals):
         return True
     is_script = frame.f_globals.get("__name__") == "__main__" and "__file__" in frame.f_globals
     is_script = is_script and is_global and frame.f_locals is frame.f_globals  # and no class body
@@ -233,7 +233,7 @@ def account_for(
     del aliases  # whose references would be counted
     if reader := _reader_in_code(frames, root):
         return Account(reader, is_saved)
-    sees_base = is_in_sight(frames, sight.reaches_a_base)
+    sees_base = is_in_sight(frames, telltales.reaches_a_base)
     seeing = [t for t in known.values() if sees_base or overlap(Geometry.of(t), region)]
     if reader := _hidden_reader(target, operands, list(known.values()), seeing):
         return Account(reader, is_saved)
@@ -257,9 +257,9 @@ def _reader_in_code(frames: list[FrameType], root: Tensor) -> str:
     if is_in_sight(frames, reads_saved_slots):
         return "code that reads a node's saved tensors directly"
     storage = root.untyped_storage()
-    taken = (Scope(f)[node] for f in _users(frames) for node in sight.addressed(f.f_code))
+    taken = (Scope(f)[node] for f in _users(frames) for node in telltales.addressed(f.f_code))
     own = [frame for frame in frames if owners[frame.f_code.co_filename] is USER]
-    if any(lies_in(one, storage) for one in taken) or is_in_sight(own, sight.takes_an_address):
+    if any(lies_in(one, storage) for one in taken) or is_in_sight(own, telltales.takes_an_address):
         return "whatever keeps its id() or data_ptr()"
     return ""
 
@@ -371,7 +371,7 @@ def _reader(
     if any(one.f_code.co_name == "__torch_function__" for one in frames[: frames.index(writer)]):
         return "a mode that it passes through, such as set_default_device's"
     name, container, kept = _own(writer, frames[: frames.index(writer)], storage)
-    reshapes = reshapes or is_in_sight(frames, sight.may_reshape)
+    reshapes = reshapes or is_in_sight(frames, telltales.may_reshape)
     found = [v for v in found if any(v.tensor is one for one in seeing)]
     for variable in found:
         frame = variable.frame

@@ -12,9 +12,10 @@ import torch
 
 from safetorch._compat.autograd import Run, running_backward
 from safetorch._compat.layers import own_parameters
-from safetorch._compat.memory import is_stand_in, unobserved
+from safetorch._compat.memory import has_own_memory, is_stand_in, undispatched, unobserved
 from safetorch._core.failures import own_failure
 from safetorch._core.switch import PATCH
+from safetorch._core.tensors import bits
 from safetorch._tracking import graph
 from safetorch._tracking.history import is_for_weights
 
@@ -27,6 +28,7 @@ class Passes:
     def __init__(self, layer: weakref.ref[Any]) -> None:
         self.layer = layer
         self.is_continued = False  # by a call, after one of them
+        self._sums: list[int] = []  # of the bits of each weight
         self.needs_hook = not PATCH.on
         self.for_weights = 0  # it rises with each such backward; under patch(), each kept one
         self.is_freed = self.is_trained = False  # the second, if by one that wrote to .grad
@@ -43,6 +45,15 @@ class Passes:
             gradients = (one.grad for one in weights if one.is_leaf and one.requires_grad)
             present = (one for one in gradients if one is not None)
             return not any(one.is_meta or is_stand_in(one) or one.any() for one in present)
+
+    def meets_other_weights(self) -> bool:
+        """Than when this was first asked. A fused kernel, or a write to .data, moves no version."""
+        weights = own_parameters(self.layer()).values() if self.layer() is not None else ()
+        with unobserved(), undispatched():
+            present = (one for one in weights if one is not None and has_own_memory(one))
+            sums = [int(bits(one.detach()).sum()) for one in present]
+        self._sums = self._sums or sums
+        return self.is_continued and self._sums != sums
 
     def count(self) -> None:
         if (layer := self.layer()) is not None and self.spans_a_reset():

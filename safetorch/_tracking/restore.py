@@ -40,7 +40,8 @@ from safetorch._core.switch import PATCH
 from safetorch._core.tensors import PLAIN, lies_in, share_storage
 from safetorch._engine.outcome import settle
 from safetorch._source.handlers import is_handled
-from safetorch._source.sight import is_in_sight, may_write_unseen, reaches_a_base
+from safetorch._source.sight import is_in_sight
+from safetorch._source.telltales import may_write_unseen, reaches_a_base
 from safetorch._source.values import Scope
 from safetorch._tracking import graph, history, passes
 from safetorch._tracking.journal import Journal, end_of_backward, journal_of, restorable

@@ -15,7 +15,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from safetorch._compat.autograd import is_custom, next_sequence_number, sequence_number
-from safetorch._compat.memory import KEEPS_OBJECTS, address, unobserved, use_count, version
+from safetorch._compat.memory import (
+    KEEPS_OBJECTS,
+    address,
+    storage_address,
+    unobserved,
+    use_count,
+    version,
+)
 from safetorch._core.tensors import PLAIN, Geometry, lies_in, live_tensors, overlap, tensor_kinds
 from safetorch._tracking.graph import anchored
 
@@ -57,19 +64,11 @@ def young_tensors() -> list[Any]:
     return list(chain(fill, compress(young, picks), iter(young.clear, None)))
 
 
-def _storage_of(tensor: Tensor) -> int:
-    """Its address. Sparse, batched and the like have none."""
-    try:
-        return address(tensor.untyped_storage())  # type: ignore[no-any-return]
-    except RuntimeError:
-        return 0
-
-
 @lru_cache(maxsize=1)
 def _old_storages(collections: int) -> set[int]:
     """Those of the tensors that have grown old, which none does until the next collection."""
     young = set(map(id, young_tensors()))
-    return {_storage_of(one) for one in live_tensors() if id(one) not in young}
+    return {storage_address(one) for one in live_tensors() if id(one) not in young}
 
 
 class Aliases(NamedTuple):
@@ -105,7 +104,8 @@ class Sweep:
             searches = not is_young and collections != self._collections
             tensors = live_tensors() if searches else tensors
             if any(
-                type(one) not in PLAIN and _storage_of(one) == address(storage) for one in tensors
+                type(one) not in PLAIN and storage_address(one) == address(storage)
+                for one in tensors
             ):
                 return Aliases([], has_subclass=True)
         found = [one for one in tensors if id(one) not in known and lies_in(one, storage)]

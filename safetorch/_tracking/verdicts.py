@@ -15,7 +15,8 @@ from safetorch._core.place import caller, outwards
 from safetorch._core.row import Args, Kwargs
 from safetorch._core.tensors import PLAIN, tensors_in
 from safetorch._source.liveness import RESHAPING
-from safetorch._source.sight import is_in_sight, reaches_a_base
+from safetorch._source.sight import is_in_sight
+from safetorch._source.telltales import reaches_a_base
 from safetorch._tracking.effects import (
     assigns_itself,
     meaning_out_of_place,

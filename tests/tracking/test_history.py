@@ -126,3 +126,16 @@ def test_fused_step_stops_an_older_graph_that_holds_every_view(patched, saved):
     optimizer.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         later.backward()
+
+
+@pytest.mark.skipif(not KEEPS_OBJECTS, reason="this torch cannot tell who holds a view")
+def test_fused_step_of_a_weight_that_is_a_view_itself():
+    def program():
+        weight = torch.randn(6).view(2, 3).requires_grad_()
+        turned, optimizer = weight.t(), torch.optim.SGD([weight], fused=True)
+        for _ in range(3):
+            turned.square().sum().backward()
+            optimizer.step()
+        return weight
+
+    assert_same_under_patch(program)

@@ -236,12 +236,18 @@ def wanted_by_a_helper(cell, x, state):
     return cell(x, *tracked([state]))
 
 
+def wanted_as_a_clone(cell, x, weighted):
+    return cell(x, weighted.clone().requires_grad_())
+
+
 def wants_another(cell, x, state):
     cell.requires_grad_(True)
     return cell(x.requires_grad_(), state)
 
 
-@pytest.mark.parametrize("call", [wanted_at_once, wanted_by_a_helper, wants_another])
+@pytest.mark.parametrize(
+    "call", [wanted_at_once, wanted_by_a_helper, wanted_as_a_clone, wants_another]
+)
 def test_swap_declines_where_requires_grad_may_be_for_the_state(call):
     cell, x = safetorch.nn.GRUCell(1, 1), torch.ones(1)
     state = cell(x)
@@ -518,8 +524,13 @@ def through_data(optimizer, layer, step):
     return [weight.data.sub_(weight.grad) for weight in layer.parameters()]
 
 
+def through_data_unzeroed(optimizer, layer, step):
+    through_data(optimizer, layer, step)
+    return False  # so that no gradient is ever cleared
+
+
 @pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.parametrize("update", [skipped, through_data])
+@pytest.mark.parametrize("update", [skipped, through_data, through_data_unzeroed])
 def test_unseen_step_after_a_repair_raises(guarded_nn, update, restarts):
     with pytest.raises(safetorch.SafeTorchError, match="a skipped one too"):
         kept_windows(guarded_nn, False, update, restarts)

@@ -1,0 +1,88 @@
+"""Code that could tell a repair from its fix, and that no guard or reference count shows.
+
+Each test is for `sight.is_in_sight`.
+"""
+
+import ast
+import re
+from types import CodeType
+
+from safetorch._compat.bytecode import Step, by_identity, listing, parameters
+from safetorch._compat.memory import WAYS_TO_BASE
+from safetorch._source.expressions import Expression
+from safetorch._source.liveness import REPLACING, RESHAPING, calls_builtin
+from safetorch._source.sight import calls_in
+
+_LEGACY = r"(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor"
+_HARMLESS_BESIDE_TYPE = (
+    r"[A-Z]\w*[a-z]\w*|GRU|LSTM|RNN|list|tuple|dict|set|str|int|float|bool|ndarray"
+    r"|__name__|self|print"
+)
+
+
+def reads_frames(code: CodeType) -> bool:
+    return not {"f_locals", "f_globals", "getargvalues"}.isdisjoint(code.co_names)
+
+
+def reads_globals(code: CodeType) -> bool:
+    """Other than by their names."""
+    texts = (one for one in code.co_consts if type(one) is str)
+    return (
+        calls_builtin(code, "globals", "eval", "exec")
+        or "__main__" in code.co_names
+        or {"sys", "modules"} <= {*code.co_names}
+        or any("from __main__" in text for text in texts)
+    )
+
+
+def reaches_a_base(code: CodeType) -> bool:
+    return not WAYS_TO_BASE.isdisjoint(code.co_names)
+
+
+def may_write_unseen(code: CodeType) -> bool:
+    """Through an alias with no version counter in common."""
+    return not {"data", "numpy", "data_ptr"}.isdisjoint(code.co_names)
+
+
+def may_reshape(code: CodeType) -> bool:
+    """Does it change a shape in place, which even a glance at an alias would show?"""
+    has_out = any(type(names) is tuple and "out" in names for names in code.co_consts)
+    named = {*RESHAPING, *REPLACING, "swap_tensors"}.intersection(code.co_names)
+    steps = listing(code).steps if "data" in code.co_names else ()
+    sets_data = any((step.op, step.value) == ("STORE_ATTR", "data") for step in steps)
+    return has_out or bool(named) or sets_data
+
+
+@by_identity
+def addressed(code: CodeType) -> list[Expression]:
+    """The expressions whose id() or data_ptr() it takes."""
+    pointers = [act.callee.value for act in calls_in(code, "data_ptr") if not act.operands]
+    return pointers + [node for act in calls_in(code, "id") for node in act.operands]
+
+
+def takes_an_address(code: CodeType) -> bool:
+    """That of an argument. A lambda that does is most often sorting parameters into groups."""
+    names = (node.id for node in addressed(code) if type(node) is ast.Name)
+    return code.co_name.isidentifier() and not {*names}.isdisjoint(parameters(code))
+
+
+def tests_exact_type(code: CodeType) -> bool:
+    """As type(v) is Tensor and isinstance(v, FloatTensor) do, which a subclass fails."""
+    names = {*code.co_names}
+    if any(re.fullmatch(_LEGACY, name) and not calls_in(code, name) for name in names) and (
+        "isinstance" in names or any(step.op == "MATCH_CLASS" for step in listing(code).steps)
+    ):
+        return True
+    lines = listing(code).by_line.values() if {"type", "__class__"} & names else ()
+    return any(map(_may_test_for_tensor, lines))
+
+
+def _may_test_for_tensor(line: list[Step]) -> bool:
+    """It takes a type, for more than its name or a comparison with other classes."""
+    loads = [(step.op, str(step.value)) for step in line if step.op.startswith("LOAD")]
+    types = loads.count(("LOAD", "type")) + loads.count(("LOAD_ATTR", "__class__"))
+    names = [name for _, name in loads]
+    if not types or types > 1 or any(name.endswith("Tensor") for name in names):
+        return bool(types)
+    is_shown = any(re.match("FORMAT|RAISE", step.op) for step in line)
+    return not (is_shown or any(re.fullmatch(_HARMLESS_BESIDE_TYPE, name) for name in names))
