@@ -74,15 +74,17 @@ def tests_exact_type(code: CodeType) -> bool:
     ):
         return True
     lines = listing(code).by_line.values() if {"type", "__class__"} & names else ()
-    return any(map(_may_test_for_tensor, lines))
+    return any(_may_test_for_tensor(line, "Tensor" in names) for line in lines)
 
 
-def _may_test_for_tensor(line: list[Step]) -> bool:
-    """It takes a type, for more than its name or a comparison with other classes."""
+def _may_test_for_tensor(line: list[Step], is_named_nearby: bool) -> bool:
+    """It takes a type beside Tensor, or compares one with what is not plainly another class."""
     loads = [(step.op, str(step.value)) for step in line if step.op.startswith("LOAD")]
     types = loads.count(("LOAD", "type")) + loads.count(("LOAD_ATTR", "__class__"))
     names = [name for _, name in loads]
-    if not types or types > 1 or any(name.endswith("Tensor") for name in names):
+    if not types or any(name.endswith("Tensor") for name in names):
         return bool(types)
     is_shown = any(re.match("FORMAT|RAISE", step.op) for step in line)
-    return not (is_shown or any(re.fullmatch(_HARMLESS_BESIDE_TYPE, name) for name in names))
+    is_other = types == 1 and any(re.fullmatch(_HARMLESS_BESIDE_TYPE, name) for name in names)
+    compares = any(step.op in ("IS_OP", "COMPARE_OP", "CONTAINS_OP") for step in line)
+    return (compares or is_named_nearby) and not (is_shown or is_other)

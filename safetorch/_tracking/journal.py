@@ -18,7 +18,7 @@ from torch import Tensor
 from safetorch._compat import memory
 from safetorch._compat.autograd import SEES_SAVED_TENSORS, next_sequence_number
 from safetorch._compat.memory import address
-from safetorch._core.tensors import Geometry
+from safetorch._core.tensors import Geometry, in_autocast
 from safetorch._tracking import runs
 from safetorch._tracking.holders import Account
 from safetorch._tracking.sweep import Sweep
@@ -71,6 +71,7 @@ class Write:
         self.name, self.line = name, runs.Line(writer)
         self.layer, self.place = self.line.layer, self.line.place
         self.before, self.shape = memory.raw_version(target), target.shape
+        self.is_autocast = target.dtype.itemsize < 4 and in_autocast(target)
         self.sequence_number, self.step = next_sequence_number(), tally.steps
 
     def part_of(self, storage: torch.UntypedStorage) -> Tensor:

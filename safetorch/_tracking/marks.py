@@ -6,6 +6,7 @@ whole history leads to this layer's own spent marks, with nothing learnable on t
 
 from __future__ import annotations
 
+import sys
 import weakref
 from itertools import islice
 from typing import Any
@@ -16,7 +17,7 @@ from safetorch._compat import autograd
 from safetorch._compat.autograd import is_custom
 from safetorch._compat.layers import own_parameters
 from safetorch._compat.memory import base_of, raw_version, root_of, version
-from safetorch._core.place import Place
+from safetorch._core.place import Place, user_place
 from safetorch._core.row import Args, Followup, Kwargs, Rule
 from safetorch._core.switch import PATCH
 from safetorch._core.tensors import tensors_in
@@ -260,7 +261,9 @@ def _why_spent(node: autograd.Node, mark: Mark, layer: Any) -> str | None:
     updated = mark.weights != weight_versions(layer)
     # The fix detaches after every step, also one that has outdated nothing in this graph.
     is_trained = updated or mark.passes.for_weights  # or the step may be another loop's
-    if id(layer) in cut_at_steps and is_trained and has_met_a_step(mark, layer):
+    place = cut_at_steps.of(layer)  # another line may be another loop's, which the fix leaves alone
+    is_here = place is not None and place == user_place(sys._getframe())
+    if is_here and is_trained and has_met_a_step(mark, layer):
         conditions = map(graph.condition, graph.walk([node], mark.since))
         return graph.FREED if graph.FREED in conditions else graph.OUTDATED
     if not updated and graph.holds_saved(node, mark.since):

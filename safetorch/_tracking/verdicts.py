@@ -92,6 +92,8 @@ def _verdict(
         return "it may write to a forward-mode tangent too", True, last
     if meaning_out_of_place(name, target, operands) == PROMOTES:
         return "the result would have a wider dtype out of place", True, last
+    if any(one.layout is not torch.strided for one in tensors_in(operands)):
+        return "with a sparse operand, the result may be sparse out of place", True, last
     if is_parameter(root) or is_lent_out(target.untyped_storage()):
         return "it writes to a parameter, or to memory that is shared with NumPy", True, last
     if memory.is_storage_kept(target):

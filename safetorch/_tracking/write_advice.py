@@ -27,6 +27,9 @@ _DIFFERS_OUT_OF_PLACE = (
     r"|bernoulli)_"
 )
 
+# A GPU's autocast runs pow, exp, log and more in float32, but not their in-place forms.
+_SAME_UNDER_AUTOCAST = r"(__i)?(add|sub|mul|(true)?div)__?"
+
 
 def _is_used_earlier(code: CodeType, offset: int, through: Expression, is_private: bool) -> bool:
     """As in `x.sin() + x.relu_()`, where a clone before the statement would be saved too."""
@@ -78,7 +81,7 @@ def _edit(code: CodeType, offset: int, through: Expression, has_twin: bool) -> s
     scope = ""
     if type(through) is ast.Name and is_outer:
         scope = f" (with `{'nonlocal' if name in code.co_freevars else 'global'} {name}`)"
-    if act.name.startswith("__i") and through is subject:
+    if act.name.startswith("__i") and through is subject and has_twin:
         kind = next(kind for kind, op in OPERATOR_NAMES.items() if op == "__" + act.name[3:])
         result = spelling(code, ast.BinOp(subject, kind(), act.operands[1]))
         if not any(getattr(part, "id", "") == "..." for part in ast.walk(act.operands[1])):
@@ -135,6 +138,7 @@ def finding_for(item: Outdated | None, write: Write, repair: Repair | None = Non
         fix += " into a clone() of the whole tensor" * (is_statement and write.is_to_a_part)
     else:
         has_twin = not re.fullmatch(_DIFFERS_OUT_OF_PLACE, write.name)
+        has_twin &= not write.is_autocast or bool(re.fullmatch(_SAME_UNDER_AUTOCAST, write.name))
         fix = _edit(code, offset, write.through, has_twin)
     if repair and (write.is_entangled or write.line.has_neighbour()):
         fix = f"{copy_for_saver(item)}; or, if no other view or later step needs its memory, {fix}"

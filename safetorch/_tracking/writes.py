@@ -122,7 +122,7 @@ def watcher(name: str, objection: Rule) -> Check:
                     in_forward_ad(),
                     target.dtype,
                     not _is_marked(target) and sharing,
-                    first.dtype if type(first) in PLAIN else type(first),
+                    (first.dtype, first.layout) if type(first) in PLAIN else type(first),
                     len(operands) > 1 and (*[t.dtype for t in operands if type(t) in PLAIN],),
                 )
                 refuses = judge(name, args, kwargs, counts, _getframe(1))

@@ -278,3 +278,19 @@ def test_state_that_a_helper_resets_is_detached_unless_it_is_none():
             model.h = model(torch.ones(1), model.h)
             model.h.backward()
     assert safetorch.report()[0]["fix"].endswith("unless it is None, model.h = model.h.detach()")
+
+
+@needs_restore
+def test_power_under_autocast_is_told_to_clone():
+    def program(fixed):
+        w = torch.randn(3, requires_grad=True)
+        with torch.autocast("cpu"):
+            d = w.bfloat16().exp()
+            d = d.clone() if fixed else d
+            d **= 2
+        d.sum().backward()
+        return w.grad
+
+    with safetorch.patch():
+        assert seeded(program, False) == seeded(program, True)
+    assert safetorch.report()[0]["fix"] == "put d = d.clone() before the write"

@@ -230,6 +230,7 @@ def often_beside_a_dead_variable():
     "earlier, words",
     [
         (promoted, "wider dtype"),
+        (lambda: add_to(torch.ones(2), torch.ones(2).to_sparse()), "sparse operand"),
         (outside_the_graph, "leave the graph"),
         (in_inference, "under inference_mode"),
         (kept_the_second_time, "such as a list"),

@@ -118,7 +118,14 @@ def test_a_type_that_is_shown_or_compared_with_other_classes_is_no_obstacle():
         is_linear = type(layer) is nn.Linear
         title = f"{type(source)}"
         kind = layer.__class__.__name__
-        return is_linear, title, kind, layer(source.reshape(-1) if fixed else source.view(-1))
+        bases = len(type(layer).__mro__)
+        return (
+            is_linear,
+            title,
+            kind,
+            bases,
+            layer(source.reshape(-1) if fixed else source.view(-1)),
+        )
 
     assert_repaired(program, "view-copy")
 
