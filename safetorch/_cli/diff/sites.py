@@ -275,7 +275,8 @@ class Observer:
             return
         if repair.edit:
             site.requests.add((rule, (), repair.edit))
-        if repair.finish:  # a view's copy, which no conversion of the argument would make
+        # A view's copy, which no conversion of the argument would make.
+        if repair.finish and not any(change.code for change in repair.changes):
             site.uncertain |= {} if repair.edit else {rule: "there is no one edit for this repair"}
             return
         if call and repair.changes and _passes_hooks(call):
