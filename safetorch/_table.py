@@ -172,7 +172,8 @@ _BACKWARD = (
 
 # Functions and not lambdas, which would stay in dynamo's sight.
 def _differs_for_a_cut(args: Args) -> object:
-    return (args[4] or cuts.live or marks.cut_at_steps) and state.after_a_detach(args[0], args[4])
+    is_suspect = cuts.live or marks.cut_at_steps or (args[4] and history.clock.has_cut)
+    return is_suspect and state.after_a_detach(args[0], args[4])
 
 
 def _sums_otherwise(args: Args) -> object:

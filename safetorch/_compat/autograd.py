@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from safetorch._compat.bytecode import listing, received
-from safetorch._compat.lookup import RUN_BACKWARD, find, is_from_torch
+from safetorch._compat.lookup import RUN_BACKWARD, find, is_from_torch, is_torchs_code
 
 Node = Any  # a node of the autograd graph; its classes are made at run time
 sequence_number = methodcaller("_sequence_nr")  # older nodes have lower ones
@@ -40,11 +40,15 @@ class Run(NamedTuple):
     accumulates: bool  # into .grad, as autograd.grad does not
 
 
-def _run_around(frame: Any) -> Run | None:
-    name = RUN_BACKWARD.partition(":")[2]
-    while frame is not None and frame.f_code.co_name != name:
+def _running(name: str, frame: Any) -> Any:
+    """The innermost frame of torch's function of this name, from `frame` outwards."""
+    while frame is not None and frame.f_code.co_qualname != name:
         frame = frame.f_back
-    if frame is None:
+    return frame
+
+
+def _run_around(start: Any) -> Run | None:
+    if (frame := _running(RUN_BACKWARD.partition(":")[2], start)) is None:
         return None
     args, kwargs = received(frame)
     return Run(args[0], args[4], args[2], bool(kwargs.get("accumulate_grad")))
@@ -64,9 +68,7 @@ def in_custom_forward() -> bool:
 
 def inputs_of_custom_forward() -> Any:
     """What the innermost running autograd.Function was applied to."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_qualname != "Function.apply":
-        frame = frame.f_back
+    frame = _running("Function.apply", sys._getframe())
     return received(frame)[0] if frame is not None else ()
 
 
@@ -182,11 +184,7 @@ _VALUES = (int, float, bool, str, NoneType, torch.Size, torch.dtype, torch.devic
 
 def own_backward(node: Any) -> Any:
     """A custom Function's backward, inside any of torch's decorators."""
-
-    def is_users(function: Any) -> bool:
-        return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
-
-    return inspect.unwrap(node._forward_cls.backward, stop=is_users)
+    return inspect.unwrap(node._forward_cls.backward, stop=lambda one: not is_torchs_code(one))
 
 
 def reads_just_its_own(node: Any) -> bool:

@@ -1,6 +1,5 @@
 """The insides of an nn.Module, read without running any of its code."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
@@ -10,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from safetorch._compat.bytecode import variables
-from safetorch._compat.lookup import is_from_torch
+from safetorch._compat.lookup import is_from_torch, is_torchs_code
 
 children = attrgetter("_modules")
 own_parameters = attrgetter("_parameters")
@@ -78,7 +77,7 @@ def has_global_hooks() -> bool:
 def is_torchs_own(layer: nn.Module) -> bool:
     """Is it one of torch's layers, with its forward not wrapped on the class or on the instance?"""
     steps = (getattr(type(layer), name) for name in ("__call__", CALL_WITH_HOOKS, "forward"))
-    is_wrapped = "forward" in vars(layer) or not all(map(_is_torchs_code, steps))
+    is_wrapped = "forward" in vars(layer) or not all(map(is_torchs_code, steps))
     return type(layer).__module__.startswith("torch.nn.") and not is_wrapped
 
 
@@ -94,7 +93,7 @@ def has_stateful_parametrization(layer: Any) -> bool:
 def overrides_a_step(layer: nn.Module) -> bool:
     """Has a subclass, or an assignment, put other code inside torch's forward?"""
     return not vars(layer).keys().isdisjoint(_STEPS) or any(
-        not _is_torchs_code(member)
+        not is_torchs_code(member)
         if name in _STEPS
         else isinstance(member, property)
         and re.search("weight|bias", name)
@@ -106,15 +105,7 @@ def overrides_a_step(layer: nn.Module) -> bool:
 
 def has_replaced_projections() -> bool:
     names = ("_in_projection", "_in_projection_packed")
-    return not all(_is_torchs_code(vars(nn.functional).get(name)) for name in names)
-
-
-def _is_torchs_code(function: Any) -> bool:
-    """Unlike its __module__, this shows through functools.wraps."""
-    code = getattr(function, "__code__", None)
-    return code is not None and code.co_filename.startswith(
-        os.path.dirname(nn.__path__[0]) + os.sep
-    )
+    return not all(is_torchs_code(vars(nn.functional).get(name)) for name in names)
 
 
 def chooses_fast_path(frame: FrameType) -> bool:

@@ -1,5 +1,6 @@
 """Finding torch's private API. Each name is optional, and a missing one costs one feature."""
 
+import os
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +16,12 @@ def find(path: str, fallback: Any = None) -> Any:
 
 def is_from_torch(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("torch.")
+
+
+def is_torchs_code(function: Any) -> bool:
+    """Unlike its __module__, this shows through functools.wraps."""
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename.startswith(torch.__path__[0] + os.sep)
 
 
 # The private callables that the table guards. One that this release lacks is skipped there.

@@ -22,6 +22,11 @@ class Repair(NamedTuple):
     edit: str = ""  # which source edit makes it permanent, where the changes do not say
     retries: bool = True  # or it is made where the finding is, with no second call
     is_replay: bool = False  # a checkpoint runs the call again, and must get what it got then
+    is_more_than_changes: bool = False  # converting the arguments in the source would not do
+
+    @property
+    def converts(self) -> bool:
+        return bool(self.changes) and not self.is_more_than_changes
 
 
 class Finding(NamedTuple):

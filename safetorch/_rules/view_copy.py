@@ -58,7 +58,8 @@ def forbidden_view(op: Operation) -> Finding | None:
             return copies.watch(result, copies.Link(source, made[0], place))
 
     change = Change("input", source, copy, "")
-    repair = Repair("viewed a contiguous copy", [change], watched, "reshape" if by_shape else "")
+    edit = "reshape" if by_shape else ""
+    repair = Repair("viewed a contiguous copy", [change], watched, edit, is_more_than_changes=True)
     return Finding(what, fix, notes, repair)
 
 

@@ -13,20 +13,21 @@ from torch import Tensor
 from safetorch._compat import autograd
 from safetorch._compat.autograd import Node
 from safetorch._compat.layers import own_parameters
-from safetorch._compat.memory import address, unobserved
+from safetorch._compat.memory import storage_address, unobserved
 from safetorch._core.place import Place
 from safetorch._core.switch import PATCH
 from safetorch._core.tensors import Geometry, tensors_in
 from safetorch._tracking import graph
 from safetorch._tracking.history import clock, is_for_weights
 from safetorch._tracking.marks import CUT, Mark, back_to_layer, cut_at_steps, has_met_a_step
-from safetorch._tracking.passes import MARK
+from safetorch._tracking.passes import MARK, Passes
 
 _KEY = "safetorch.detached"
+_Call = tuple[Node, Mark, Any]  # a node of a call's results, its mark and its layer
 
 
 def _memory_of(tensor: Tensor) -> tuple[int, Geometry]:
-    return address(tensor.untyped_storage()), Geometry.of(tensor)
+    return storage_address(tensor), Geometry.of(tensor)
 
 
 class Cut:
@@ -41,6 +42,7 @@ class Cut:
     def detach(self, state: Tensor) -> Tensor:
         """This also marks its nodes, back to its layer's, as cut off from those made next."""
         clock.ticks += any(mark.tick == clock.ticks for mark in self.kept)  # the swap saw no step
+        clock.has_cut = True
         for node in back_to_layer(state.grad_fn):
             node.metadata[CUT] = autograd.next_sequence_number(), self.place, self.token
         # Or each window would keep the one before it alive.
@@ -91,19 +93,22 @@ def moved(outputs: Iterable[Any]) -> Place | None:
         return next((cut.place for cut, _ in met), None)
 
 
-def _cut_before(nodes: Iterable[Node], roots: list[Node]) -> Iterator[tuple[Node, Place]]:
+def _cut_before(
+    nodes: Iterable[Node], roots: list[Node], below: Iterable[Node]
+) -> Iterator[tuple[Node, Place]]:
     """Those that were cut off before the roots were made. Another thread numbers its nodes apart,
-    so a detach that the roots lead to counts too."""
+    so a detach among the nodes `below` the roots counts too."""
     entries = [(node, *node.metadata[CUT]) for node in nodes if CUT in node.metadata]
     last = max(map(autograd.sequence_number, roots), default=0)
-    met = {cut.token for cut, _ in _met_by(roots, list(live) if entries else [])}
+    met = {one.metadata[_KEY].token for one in (below if entries else ()) if _KEY in one.metadata}
     return ((node, place) for node, at, place, token in entries if at <= last or token in met)
 
 
 def crossed(outputs: Iterable[Any], inputs: Iterable[Any]) -> Place | None:
     """A detach that a gradient of these outputs, asked for one of these tensors, would cross."""
     with unobserved():
-        found = _cut_before(graph.roots_of(inputs), graph.roots_of(outputs))
+        roots = graph.roots_of(outputs)
+        found = _cut_before(graph.roots_of(inputs), roots, graph.walk(roots))
     return next((place for _, place in found), None)
 
 
@@ -123,6 +128,31 @@ def _is_for(layer: Any, inputs: Any) -> bool:
     return not inputs or not {*map(id, inputs)}.isdisjoint(map(id, own_parameters(layer).values()))
 
 
+def _note_needed(calls: list[_Call], inputs: Any) -> None:
+    """A backward into a layer shows that it needs the fix; a state that is only carried, as for
+    acting, does not."""
+    for node, _, layer in calls:
+        cut = node.metadata.get(_KEY)
+        if cut and cut.kept_at >= 0 and _is_for(layer, inputs):
+            cut_at_steps.note(layer, cut.place)
+            clock.cut_at = max(clock.cut_at, cut.kept_at)
+
+
+def _cut_by_the_fix(calls: list[_Call], sequences: Iterable[Passes]) -> dict[Node, Place]:
+    """The fix detaches after every step: also a state that no later call has met, and those of
+    the other layers that its line calls."""
+    repaired = next(filter(None, (cut_at_steps.of(layer) for *_, layer in calls)), None)
+    if repaired is None:
+        return {}
+    spanning = {one for one in sequences if one.meets_other_weights() or one.spans_a_reset()}
+    return {
+        node: repaired
+        for node, mark, layer in calls
+        if (mark.uses and (mark.tick <= clock.cut_at or mark.passes in spanning))
+        or has_met_a_step(mark, layer)
+    }
+
+
 def passed_by(outputs: Iterable[Any], inputs: Any) -> Place | None:
     """A detach that this backward goes around, into a kept graph where torch would not stop it."""
     if not (cut_at_steps or any(cut.kept_at >= 0 for cut in live)):
@@ -134,24 +164,9 @@ def passed_by(outputs: Iterable[Any], inputs: Any) -> Place | None:
         calls = [
             (n, mark, layer) for n, mark in marks.items() if (layer := mark.layer()) is not None
         ]
-        for node, _, layer in calls:
-            cut = node.metadata.get(_KEY)
-            # A state that is only carried along, as for acting, shows no need of the fix.
-            if cut and cut.kept_at >= 0 and _is_for(layer, inputs):
-                cut_at_steps.note(layer, cut.place)
-                clock.cut_at = max(clock.cut_at, cut.kept_at)
-        behind = dict(_cut_before(nodes, roots))
-        # The fix detaches after every step: also a state that no later call has met, and those of
-        # the other layers that its line calls.
-        if repaired := next(filter(None, (cut_at_steps.of(layer) for *_, layer in calls)), None):
-            sequences = {mark.passes for mark in marks.values()} if is_for_weights(inputs) else ()
-            spanning = {
-                one for one in sequences if one.meets_other_weights() or one.spans_a_reset()
-            }
-            for node, mark, layer in calls:
-                is_carried = mark.uses and (mark.tick <= clock.cut_at or mark.passes in spanning)
-                if is_carried or has_met_a_step(mark, layer):
-                    behind[node] = repaired
+        _note_needed(calls, inputs)
+        sequences = {mark.passes for mark in marks.values()} if is_for_weights(inputs) else ()
+        behind = dict(_cut_before(nodes, roots, nodes)) | _cut_by_the_fix(calls, sequences)
         if (first := next((node for node in nodes if node in behind), None)) is None:
             return None
         # Under the swap this runs in mid-backward, which has freed the nodes that it has passed.

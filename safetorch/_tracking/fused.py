@@ -1,19 +1,21 @@
 """The kernels of fused optimizers, which move no version counter.
 
 With that done here, torch's own check stops a backward that needs the old weights, as it does after
-any other step.
+any other step. A weight of which the program keeps a view is given its new version only while an
+older node runs.
 """
 
 import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from safetorch._compat import memory
+from safetorch._compat.autograd import next_sequence_number, sequence_number, slot_names
 from safetorch._compat.memory import (
     address,
     base_of,
@@ -26,6 +28,7 @@ from safetorch._compat.tracing import is_tracing
 from safetorch._core.modes import mode_for
 from safetorch._core.row import FAILED, Args, Followup, Kwargs
 from safetorch._core.tensors import live_tensors
+from safetorch._tracking import graph, hidden
 from safetorch._tracking.holders import FROZEN_AT_START
 from safetorch._tracking.journal import journal_of
 from safetorch._tracking.sweep import young_tensors
@@ -34,6 +37,17 @@ from safetorch._tracking.sweep import young_tensors
 _FINDS_VIEWS = memory.COUNTS_HOLDERS and memory.KEEPS_OBJECTS
 Counts = dict[int, int]  # for the address of a weight's storage, how many other tensors share it
 _views: dict[tuple[Any, ...], dict[int, list[weakref.ref[Tensor]]]] = {}  # as found, by counts
+
+
+class _Unmoved(NamedTuple):
+    """A stepped weight that has kept its version, though a graph may have saved it."""
+
+    counter: Tensor
+    stepped_at: int  # the sequence number
+    storage: weakref.ref[Any]  # whose end is the entry's
+
+
+unmoved: dict[int, _Unmoved] = {}  # by the weight's address
 
 
 def check(args: Args, kwargs: Kwargs) -> Followup | None:
@@ -46,45 +60,83 @@ def check(args: Args, kwargs: Kwargs) -> Followup | None:
 
 
 def _count(weights: list[Tensor], result: Any) -> None:
-    if result is not FAILED:
-        with memory.unobserved():
-            spared = _spared(weights)
-            memory.count_writes([one for one in weights if address(one) not in spared])
+    if result is FAILED:
+        return
+    with memory.unobserved():
+        viewed = _viewed(weights)
+        for one in weights if viewed or unmoved else ():
+            unmoved.pop(address(one), None)
+            if viewed.get(storage_address(one)):
+                _note_unmoved(one)
+        memory.count_writes([w for w in weights if not (viewed and storage_address(w) in viewed)])
 
 
-def _spared(weights: list[Tensor]) -> set[int]:
-    """A new version would rebuild the nodes of a weight's views without their hooks, or make torch
-    refuse the views. So a weight keeps its version if the program keeps a view of its memory."""
-    counts: Counts = {}
-    plain, viewed = list(filter(memory.has_own_memory, weights)), set()
-    for one in plain:
+def _viewed(weights: list[Tensor]) -> dict[int, bool]:
+    """The storages of which the program keeps a view, and whether a graph may hold each too.
+
+    A new version would rebuild the view's node without its hooks, or make torch refuse the view.
+    """
+    counts, viewed = {}, {}
+    for one in filter(memory.has_own_memory, weights):
         if (journal := journal_of(one)) is not None and journal.has_hooked_view:
-            viewed.add(storage_address(one))
+            viewed[storage_address(one)] = True
         elif _FINDS_VIEWS and use_count(root_of(one)) > 1 and (others := storage_holders(one) - 1):
             counts[storage_address(one)] = others
-    viewed.update(_with_kept_views(counts, weights) if counts else ())
-    return {address(one) for one in plain if storage_address(one) in viewed} if viewed else viewed
+    if not counts or gc.get_freeze_count() > FROZEN_AT_START:  # then no view could be found
+        return viewed | dict.fromkeys(counts, True)
+    for at, views in _views_of(counts, weights).items():
+        # Besides its views, Python and the node that adds to its .grad hold a weight.
+        is_saved = any(use_count(t) > 1 or use_count(root_of(t)) > len(views) + 2 for t in views)
+        viewed[at] = is_saved or counts[at] > len(views)
+    return viewed
 
 
-def _with_kept_views(counts: Counts, weights: list[Tensor]) -> Collection[int]:
-    if gc.get_freeze_count() > FROZEN_AT_START:  # they could not be found
-        return counts
+def _views_of(counts: Counts, weights: list[Tensor]) -> dict[int, list[Tensor]]:
     if len(_views) > 256:
         _views.clear()
     last = _views.get(key := (*counts.items(),))
     remembered = (view() for views in (last or {}).values() for view in views)
-    found = _loose(counts, weights, [*young_tensors(), *remembered])
+    found = _views_among([*young_tensors(), *remembered], counts, weights)
     # The whole heap is searched only for new counts, or for views that have been there before.
     if last is None or not last.keys() <= found.keys():
-        found = _loose(counts, weights, live_tensors())
+        found = _views_among(live_tensors(), counts, weights)
     _views[key] = (last or {}) | {at: list(map(weakref.ref, views)) for at, views in found.items()}
-    return found.keys()
+    return found
 
 
-def _loose(counts: Counts, weights: list[Tensor], tensors: list[Any]) -> dict[int, list[Tensor]]:
-    """The views that only Python holds, for each storage that has some. A weight may be a view."""
+def _views_among(
+    tensors: list[Any], counts: Counts, weights: list[Tensor]
+) -> dict[int, list[Tensor]]:
+    """For each storage that has some. A weight may itself be a view."""
     views, own = defaultdict(list), set(map(id, weights))
     for one in {id(one): one for one in tensors if one is not None and id(one) not in own}.values():
-        if base_of(one) is not None and use_count(one) == 1 and one.requires_grad:
+        if base_of(one) is not None and one.requires_grad:
             views[storage_address(one)].append(one)
     return {at: views[at] for at in counts if views[at]}
+
+
+def _note_unmoved(weight: Tensor) -> None:
+    key = address(weight)
+    storage = weakref.ref(weight.untyped_storage(), lambda _: unmoved.pop(key, None))
+    unmoved[key] = _Unmoved(memory.counter_of(weight), next_sequence_number(), storage)
+
+
+def move_for_older_nodes(outputs: Iterable[Any]) -> list[Any]:
+    """Move those counters just while a node from before their step runs. It returns handles.
+
+    After a failure they stay moved, as the explanation expects.
+    """
+    entries, handles = list(unmoved.values()), []
+    with memory.unobserved():
+        for node in graph.walk(graph.roots_of(outputs)):
+            counters = [one.counter for one in entries if sequence_number(node) < one.stepped_at]
+            if counters and (slot_names(node) or hidden.is_wrapper(node)):
+                handles.append(node.register_prehook(partial(_move, counters, 1)))
+                handles.append(node.register_hook(partial(_move, counters, -1)))
+    return handles
+
+
+def _move(counters: list[Tensor], by: int, *gradients: Any) -> None:
+    with memory.unobserved():
+        for one in counters:
+            memory.set_version(one, memory.raw_version(one) + by)

@@ -35,6 +35,7 @@ class _Clock:
         "accumulated_at",
         "backward_at",
         "cut_at",
+        "has_cut",
         "partial_at",
         "retained_at",
         "stepped_at",
@@ -48,6 +49,7 @@ class _Clock:
         self.stepped_at = self.retained_at = 0  # the ticks of the last step and kept graph
         self.whole_at = self.partial_at = 0  # the tick of the last such backward of each kind
         self.accumulated_at = 0  # that of the last backward that wrote to .grad
+        self.has_cut = False  # has any RNN state been detached?
         self.cut_at = -1  # the tick of the last RNN state that was detached with its graph kept
 
 

@@ -161,10 +161,7 @@ def journal_for(storage: torch.UntypedStorage) -> Journal:
 
 
 def journal_of(tensor: Tensor) -> Journal | None:
-    try:
-        return journals.get(address(tensor.untyped_storage()))
-    except RuntimeError:  # sparse tensors and the like have no storage
-        return None
+    return journals.get(memory.storage_address(tensor))
 
 
 def end_of_backward(used: list[Journal], new_step: bool) -> None:

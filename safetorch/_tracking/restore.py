@@ -43,7 +43,7 @@ from safetorch._source.handlers import is_handled
 from safetorch._source.sight import is_in_sight
 from safetorch._source.telltales import may_write_unseen, reaches_a_base
 from safetorch._source.values import Scope
-from safetorch._tracking import graph, history, passes
+from safetorch._tracking import fused, graph, history, passes
 from safetorch._tracking.journal import Journal, end_of_backward, journal_of, restorable
 from safetorch._tracking.runs import Line
 from safetorch._tracking.timeline import (
@@ -310,7 +310,7 @@ def before_backward(args: Args, kwargs: Kwargs) -> Followup | None:
     if frees and args[0]:
         history.note_backward(args[0][0], number, bool(args[4]))
     around = modes.scopes.get()
-    if not (restorable or around):
+    if not (restorable or around or fused.unmoved):
         return None, _tick
     restoration = Restoration()
     # In any other case torch is left to fail, if it needs the values, and the rules speak.
@@ -326,6 +326,8 @@ def before_backward(args: Args, kwargs: Kwargs) -> Followup | None:
     if restoration.counts_on_failing and args[4]:  # a backward for some inputs may skip that node
         restoration.close()
         is_barred = True
+    is_checked = fused.unmoved and mode_for("stepped-parameter") != "off"
+    handles = fused.move_for_older_nodes(args[0]) if is_checked else []
     modes.lent.append(around)
     if is_barred:
         _barred.add(restoration)
@@ -335,6 +337,8 @@ def before_backward(args: Args, kwargs: Kwargs) -> Followup | None:
         modes.lent.remove(around)
         _barred.discard(restoration)
         restoration.close()
+        for handle in handles:
+            handle.remove()
         if frees and result is not FAILED:
             end_of_backward(restoration.finished_with(), new_step)
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from support import found, seeded
+from support import found, seeded, text_of
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -116,16 +116,44 @@ def test_fused_step_that_spoils_no_graph_is_unnoticed(use):
     assert_same_under_patch(program)
 
 
-@pytest.mark.parametrize("saved", [lambda w, row: w.t()[1], lambda w, row: row])
-def test_fused_step_stops_an_older_graph_that_holds_every_view(patched, saved):
+SAVES = {
+    "a new view": lambda weight, row, x: x @ weight.t(),
+    "the kept view": lambda weight, row, x: x * row,
+    "the weight": lambda weight, row, x: x * weight,
+    "an alias": lambda weight, row, x: x * weight.detach(),
+    "a write to a view": lambda weight, row, x: (x + 1)[:].mul_(weight),
+}
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("saved", SAVES.values(), ids=SAVES)
+def test_fused_step_stops_an_older_graph_beside_a_kept_view(patched, saved, is_hooked):
     weight = nn.Parameter(torch.randn(2, 2))
     row, optimizer = weight[0], torch.optim.Adam([weight], fused=True)
+    if is_hooked:
+        row.register_hook(torch.neg)
     weight.sum().backward()
     optimizer.step()
-    later = (saved(weight, row) * row).sum()
+    later = saved(weight, row, torch.ones(2, 2, requires_grad=True)).sum()
     optimizer.step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        later.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation") as caught:
+        (later + weight.square().sum()).backward()
+    assert "[stepped-parameter]" in text_of(caught.value)
+
+
+@pytest.mark.skipif(not KEEPS_OBJECTS, reason="this torch cannot tell who holds a view")
+def test_fused_step_leaves_views_alone_that_an_unused_graph_holds():
+    def program():
+        weight, x = nn.Parameter(torch.randn(2, 2)), torch.ones(2, requires_grad=True)
+        (top, low), optimizer = weight.unbind(), torch.optim.SGD([weight], fused=True)
+        logged, older = [], x.exp()
+        for _ in range(3):
+            logged.append(top * low)
+            (top * low * older).sum().backward(retain_graph=True)
+            optimizer.step()
+        return weight, x.grad
+
+    assert_same_under_patch(program)
 
 
 @pytest.mark.skipif(not KEEPS_OBJECTS, reason="this torch cannot tell who holds a view")

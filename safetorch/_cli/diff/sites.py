@@ -266,7 +266,7 @@ class Observer:
                 " --check --allow, or install it with pip install -e"
             )
             return
-        if action != REPAIRED or repair is None or not (repair.edit or repair.changes):
+        if action != REPAIRED or repair is None or not (repair.edit or repair.converts):
             site.uncertain[rule] = (
                 "the fix depends on what you meant"
                 if action != REPAIRED
@@ -275,11 +275,9 @@ class Observer:
             return
         if repair.edit:
             site.requests.add((rule, (), repair.edit))
-        # A view's copy, which no conversion of the argument would make.
-        if repair.finish and not any(change.code for change in repair.changes):
-            site.uncertain |= {} if repair.edit else {rule: "there is no one edit for this repair"}
+        if not repair.converts:
             return
-        if call and repair.changes and _passes_hooks(call):
+        if call and _passes_hooks(call):
             site.uncertain[rule] = "a hook on the layer sees the input, and would see it converted"
         user = _calling_user(call.caller) if call else None
         where = self._current.get(id(user), {})
