@@ -24,6 +24,11 @@ def is_torchs_code(function: Any) -> bool:
     return code is not None and code.co_filename.startswith(torch.__path__[0] + os.sep)
 
 
+def is_operator(function: Any) -> bool:
+    """Is it from torch.ops, where extensions register theirs?"""
+    return type(function).__module__ == "torch._ops"
+
+
 # The private callables that the table guards. One that this release lacks is skipped there.
 MAKE_GRADS = "torch.autograd:_make_grads"
 RUN_BACKWARD = "torch.autograd:_engine_run_backward"

@@ -1,7 +1,9 @@
 """Who holds a tensor's memory, how often it was written, and how to look at it unseen."""
 
 import contextlib
+import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
@@ -61,6 +63,22 @@ def has_gradient_state(leaf: Tensor) -> bool:
         or leaf._post_accumulate_grad_hooks
         or getattr(leaf, "grad_dtype", leaf.dtype) is not leaf.dtype
     )
+
+
+_QUIET: Any = ("ignore", None, UserWarning, re.compile(re.escape(__name__)), 0)
+
+
+def has_assigned_gradient(inner: Tensor) -> bool:
+    """For one that is no leaf, of which torch warns if it has no .grad.
+
+    catch_warnings() would have Python show again every warning that it has shown once.
+    """
+    filters: Any = warnings.filters
+    filters.insert(0, _QUIET)
+    try:
+        return inner.grad is not None
+    finally:
+        filters.remove(_QUIET)
 
 
 def is_stand_in(tensor: Tensor) -> bool:

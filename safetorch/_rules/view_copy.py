@@ -63,7 +63,10 @@ def forbidden_view(op: Operation) -> Finding | None:
     return Finding(what, fix, notes, repair)
 
 
-@rule("view-copy", r"variable.set_data.*incompatible tensor type|Cannot access data pointer")
+_NO_MEMORY = r"set_data.*incompatible tensor type|Cannot access data pointer|is not allocated yet"
+
+
+@rule("view-copy", _NO_MEMORY)
 def handed_on(op: Operation) -> Finding | None:
     """torch itself refuses to take the memory of a watched copy."""
     given = op.scene.given

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 
 from safetorch._compat.bytecode import by_identity
 from safetorch._core.place import MACHINERY, USER, owners
-from safetorch._source.expressions import Act, program
+from safetorch._source.expressions import Act, Expression, program
 from safetorch._source.models import functions_beside
 
 Test = Callable[[CodeType], bool]
@@ -64,13 +64,18 @@ def calls_in(code: CodeType, name: str) -> list[Act]:
     return [act for act in acts if name in (getattr(act.callee, k, "") for k in ("attr", "id"))]
 
 
+def assigned_to(code: CodeType, attribute: str) -> list[Expression]:
+    """The values that it gives to attributes of this name."""
+    acts = program(code).acts.values() if attribute in code.co_names else ()
+    stores = (act.operands[1:] for act in acts if act.name == "__setattr__")
+    return [new for name, new in stores if name.value == attribute]
+
+
+def is_none(node: Expression) -> bool:
+    return getattr(node, "value", node) is None
+
+
 def is_reset_in_sight(frames: Sequence[FrameType], attribute: str) -> bool:
     """Is None assigned to an attribute of this name, other than where its owner is built?"""
-    codes = (code for sight in sights(frames) for code in sight.codes if attribute in code.co_names)
-    acts = (
-        act for code in codes if code.co_name != "__init__" for act in program(code).acts.values()
-    )
-    stores = (act.operands[1:] for act in acts if act.name == "__setattr__")
-    return any(
-        name.value == attribute and getattr(new, "value", new) is None for name, new in stores
-    )
+    codes = (code for sight in sights(frames) for code in sight.codes if code.co_name != "__init__")
+    return any(is_none(value) for code in codes for value in assigned_to(code, attribute))

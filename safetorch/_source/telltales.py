@@ -11,7 +11,7 @@ from safetorch._compat.bytecode import Step, by_identity, listing, parameters
 from safetorch._compat.memory import WAYS_TO_BASE
 from safetorch._source.expressions import Expression
 from safetorch._source.liveness import REPLACING, RESHAPING, calls_builtin
-from safetorch._source.sight import calls_in
+from safetorch._source.sight import assigned_to, calls_in, is_none
 
 _LEGACY = r"(Float|Double|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Tensor"
 _HARMLESS_BESIDE_TYPE = (
@@ -42,6 +42,10 @@ def reaches_a_base(code: CodeType) -> bool:
 def may_write_unseen(code: CodeType) -> bool:
     """Through an alias with no version counter in common."""
     return not {"data", "numpy", "data_ptr"}.isdisjoint(code.co_names)
+
+
+def assigns_a_gradient(code: CodeType) -> bool:
+    return any(not is_none(value) for value in assigned_to(code, "grad"))
 
 
 def may_reshape(code: CodeType) -> bool:

@@ -27,6 +27,7 @@ from safetorch._compat.autograd import (
 )
 from safetorch._compat.bytecode import variables
 from safetorch._compat.layers import being_saved, chooses_fast_path, is_collating, parameters_in
+from safetorch._compat.lookup import is_operator
 from safetorch._compat.tracing import is_tracing, with_dropped_arguments
 from safetorch._core.finding import Finding
 from safetorch._core.place import MACHINERY, Place, caller, outwards, owners
@@ -360,7 +361,8 @@ class WatchedCopy(Proxy):
         result = func(*_mapped(plain, args), **_mapped(plain, kwargs))
         with memory.unobserved():
             for proxy, version in watched:
-                _after(name, proxy, version, is_first=bool(args) and proxy is args[0])
+                is_first = bool(args) and proxy is args[0]
+                _after(name, proxy, version, is_trusted=is_first and not is_operator(func))
             for proxy in (one for one in proxies if type(one) is WatchedCopy):
                 _keep_in_step(proxy)
             return (
@@ -463,7 +465,7 @@ def _is_weight_of_attention(proxy: Any) -> bool:
     return any(weight is proxy for layer in layers for _, weight in parameters_in(layer))
 
 
-def _after(name: str, proxy: Any, version: int, is_first: bool) -> None:
+def _after(name: str, proxy: Any, version: int, is_trusted: bool) -> None:
     inner, link = proxy.behind, proxy.source_link
     if name in RESHAPING and (memory.use_count(proxy) > 1 or len(link.proxies) > 1):
         link.refuse(f"{name} changed its shape, and a custom Function may have saved it")
@@ -471,9 +473,9 @@ def _after(name: str, proxy: Any, version: int, is_first: bool) -> None:
         other = "what else holds it" if link.source is None else "the original"
         link.refuse(f"{name} wrote to the copy, and {other} would never see that")
     # An inference tensor has no version counter. apply_ does not move it, nor do the operators that
-    # write to a later argument, such as running statistics.
+    # write to a later argument, such as running statistics, and an extension's need not.
     is_in_place = name.endswith("_") and not name.endswith("__") and name not in RESHAPING
-    unseen = is_in_place or not (is_first or name in _READS_NO_VALUES)
+    unseen = is_in_place or not (is_trusted or name in _READS_NO_VALUES)
     if unseen or (inner.is_inference() and name not in _READS_NO_VALUES | _ONLY_VIEWS):
         link.verify(inner)
 

@@ -29,6 +29,7 @@ from safetorch._compat.bytecode import bundles, variables
 from safetorch._compat.layers import parameters_in
 from safetorch._compat.memory import (
     address,
+    has_assigned_gradient,
     has_gradient_state,
     has_hooks,
     has_own_memory,
@@ -303,7 +304,11 @@ def _hidden_reader(
         return "whatever reads the attributes that were set on it"
     if root.is_leaf and has_gradient_state(root):
         return "its old .grad or gradient hooks, which a new tensor would not have"
-    return "retain_grad(), which follows the write" if root.retains_grad else ""
+    if root.retains_grad:
+        return "retain_grad(), which follows the write"
+    replaced = (root, target) if target is not root and torch.is_grad_enabled() else (root,)
+    inner = (one for one in replaced if not one.is_leaf)
+    return "a .grad that was assigned to it" * any(map(has_assigned_gradient, inner))
 
 
 def _frames() -> list[FrameType]:

@@ -94,38 +94,35 @@ class Restoration:
             roots = graph.roots_of(outputs)
             for item, timeline, at in restorable_in(roots, partial(self._refuse_at, roots)):
                 self._used.setdefault(timeline.journal, []).append(weakref.ref(item.tensor))
-                write = timeline.writes[at]
-                finding = finding_for(item, write, REPAIR._replace(finish=write.line.note_repair))
                 if timeline.may_have_been_read(item, at):
                     timeline.journal.obstacle, self.counts_on_failing = STRANGER, True
-                    continue
-                values = timeline.values(item, at)
-                if item.slot is None:
-                    if self._may_lend(item, timeline.journal):
-                        self._during(
-                            item, self._lender_of_memory(item, timeline, at), finding, write.line
-                        )
-                    continue
-                later: list[Node] = []
-                if is_custom(item.node):
-                    has_joined = write.outside_graph and item.tensor.requires_grad
-                    if _looks_past_its_copy(item) or (
-                        has_joined and not reads_just_its_own(item.node)
-                    ):
-                        timeline.journal.obstacle = SEEN_WHILE_LENT
-                        continue
-                    values = copy_with_strides(values)  # it may write to them
-                    later = graph.roots_of([item.tensor])
-                try:
-                    item.slot.register_hooks(
-                        *_hooks(values, finding, item, write.line, self._reading(later))
-                    )
-                except RuntimeError:
-                    if self._may_lend(item, timeline.journal):
-                        self._reading(later)(None)
-                        self._during(
-                            item, self._lender_of_values(item, values), finding, write.line
-                        )
+                elif not self._hand_over(item, timeline, at):
+                    timeline.journal.obstacle = SEEN_WHILE_LENT
+
+    def _hand_over(self, item: Outdated, timeline: Timeline, at: int) -> bool:
+        """Through hooks on its slot, or else by lending. False if its node could tell."""
+        write, values = timeline.writes[at], timeline.values(item, at)
+        finding = finding_for(item, write, REPAIR._replace(finish=write.line.note_repair))
+        if item.slot is None:
+            if may_lend := self._may_lend(item):
+                self._during(item, self._lender_of_memory(item, timeline, at), finding, write.line)
+            return may_lend
+        later: list[Node] = []
+        if is_custom(item.node):
+            has_joined = write.outside_graph and item.tensor.requires_grad
+            if _looks_past_its_copy(item) or (has_joined and not reads_just_its_own(item.node)):
+                return False
+            values = copy_with_strides(values)  # it may write to them
+            later = graph.roots_of([item.tensor])
+        read = self._reading(later)
+        try:
+            item.slot.register_hooks(*_hooks(values, finding, item, write.line, read))
+        except RuntimeError:
+            if not self._may_lend(item):
+                return False
+            read(None)
+            self._during(item, self._lender_of_values(item, values), finding, write.line)
+        return True
 
     def _refuse_at(self, roots: list[Node], line: Line) -> None:
         """Have this backward raise, for a run of a repaired line that its fix would change."""
@@ -149,13 +146,12 @@ class Restoration:
 
         return read
 
-    def _may_lend(self, item: Outdated, journal: Journal) -> bool:
+    def _may_lend(self, item: Outdated) -> bool:
         """While a tensor is lent, none of the user's code may run that could reach it otherwise."""
         node = item.node
         if node not in self._lenders:
             may_tell = is_custom(node) and (vars(item.tensor) or not reads_just_its_own(node))
             if may_tell or has_node_hooks(node):
-                journal.obstacle = SEEN_WHILE_LENT
                 return False
             self._lenders[node] = set()  # whose hooks are ours from here on
         return True

@@ -10,13 +10,13 @@ from safetorch._compat import memory
 from safetorch._compat.autograd import in_forward_ad
 from safetorch._compat.memory import address
 from safetorch._compat.tracing import is_tracing
-from safetorch._core.modes import mode_for
+from safetorch._core.modes import mode_for, scopes
 from safetorch._core.place import caller, outwards
 from safetorch._core.row import Args, Kwargs
 from safetorch._core.tensors import PLAIN, tensors_in
 from safetorch._source.liveness import RESHAPING
 from safetorch._source.sight import is_in_sight
-from safetorch._source.telltales import reaches_a_base
+from safetorch._source.telltales import assigns_a_gradient, reaches_a_base
 from safetorch._tracking.effects import (
     assigns_itself,
     meaning_out_of_place,
@@ -28,6 +28,7 @@ from safetorch._tracking.journal import (
     PROMOTES,
     RESTORES,
     STORAGE_KEPT,
+    UNSUPPORTED,
     Write,
     is_lent_out,
     is_parameter,
@@ -35,17 +36,27 @@ from safetorch._tracking.journal import (
 from safetorch._tracking.runs import CROWDED, DONE, Line, recall, remember
 from safetorch._tracking.sweep import Sweep
 
+_OTHER_MEANINGS = {
+    PROMOTES: "the result would have a wider dtype out of place",
+    UNSUPPORTED: "with a sparse operand, the result may be sparse out of place",
+}
+
 
 def judge(name: str, args: Args, kwargs: Kwargs, counts: Any, guard: FrameType) -> bool:
     """For a write whose old values are not kept: would the fix change it, after a repair?"""
     objection = recall(counts, guard)
-    if objection is DONE or mode_for("overwritten") == "off" or is_tracing():
+    if objection is DONE or is_tracing():
         return False
+    # A run inside off() is never stopped, but it counts for the repairs outside.
+    if is_off := mode_for("overwritten") == "off":
+        counts = "off", counts
+        if not scopes.get() or (objection := recall(counts, guard)) is DONE:
+            return False
     target, last = args[0] if args else next(tensors_in(kwargs)), caller()
     line = Line(last)
     if objection is None:
         if target.is_meta:  # it has no values, and says nothing of a real run with these counts
-            return line.note("")
+            return line.note("") and not is_off
         objection, is_settled = "", True
         if RESTORES and line.is_open():
             with memory.undispatched():
@@ -55,7 +66,7 @@ def judge(name: str, args: Args, kwargs: Kwargs, counts: Any, guard: FrameType) 
         is_done = not (line.layer and (objection or line.is_statement))
         if (objection or is_settled) and not line.is_repaired():
             remember(counts, guard, last, DONE if is_done else objection)
-    return line.note(objection)
+    return line.note(objection) and not is_off
 
 
 def note_kept(write: Write) -> bool:
@@ -74,6 +85,27 @@ def _seen_by(reader: str) -> str:
     return reader and f"the write is also seen by {reader}"
 
 
+def _objection_in_itself(name: str, target: Tensor, operands: Args) -> str:
+    """How the fix would change this run, whoever else holds the tensor."""
+    root = memory.root_of(target)
+    if would_leave_the_graph(root):
+        return "it writes under no_grad, where a new tensor would leave the graph"
+    if is_inference_mode_enabled() and not target.is_inference():
+        return "it writes under inference_mode, where a new tensor could not be trained"
+    if in_forward_ad():
+        return "it may write to a forward-mode tangent too"
+    if meaning := _OTHER_MEANINGS.get(meaning_out_of_place(name, target, operands)):
+        return meaning
+    if is_parameter(root) or is_lent_out(target.untyped_storage()):
+        return "it writes to a parameter, or to memory that is shared with NumPy"
+    if memory.is_storage_kept(target):
+        return STORAGE_KEPT
+    sees_base = root is not target and is_in_sight(outwards(caller()), reaches_a_base)
+    if sees_base and assignable(caller(), target)[1] is not root:
+        return "it writes to a view, whose base the code may reach"
+    return ""
+
+
 def _verdict(
     line: Line, name: str, target: Tensor, args: Args, kwargs: Kwargs
 ) -> tuple[str, bool, FrameType]:
@@ -84,31 +116,19 @@ def _verdict(
         return "it writes to a kind of tensor whose holders cannot be counted", True, last
     if name == "__setitem__" and assigns_itself(target, args[1], args[2]):
         return "", True, last
-    if would_leave_the_graph(root):
-        return "it writes under no_grad, where a new tensor would leave the graph", True, last
-    if is_inference_mode_enabled() and not target.is_inference():
-        return "it writes under inference_mode, where a new tensor could not be trained", True, last
-    if in_forward_ad():
-        return "it may write to a forward-mode tangent too", True, last
-    if meaning_out_of_place(name, target, operands) == PROMOTES:
-        return "the result would have a wider dtype out of place", True, last
-    if any(one.layout is not torch.strided for one in tensors_in(operands)):
-        return "with a sparse operand, the result may be sparse out of place", True, last
-    if is_parameter(root) or is_lent_out(target.untyped_storage()):
-        return "it writes to a parameter, or to memory that is shared with NumPy", True, last
-    if memory.is_storage_kept(target):
-        return STORAGE_KEPT, True, last
-    sees_base = root is not target and is_in_sight(outwards(caller()), reaches_a_base)
-    if sees_base and assignable(caller(), target)[1] is not root:
-        return "it writes to a view, whose base the code may reach", True, last
+    if objection := _objection_in_itself(name, target, operands):
+        return objection, True, last
     region, _ = written_part(name, target, args, kwargs)
     account = account_for(target, region, operands, Sweep(), name in RESHAPING, names_holder=False)
     is_held = account.unfound > 0 or account.uses > account.unnamed
+    is_held &= mode_for("overwritten") != "off"  # then torch's own check speaks for its graphs
     held = "something of torch's, such as a graph or a tensor whose .grad it is" * is_held
     is_alone = not account.unnamed and account.named <= {address(target), address(root)}
     is_alone &= memory.storage_holders(target) == 1 + (root is not target)  # as .detach() is not
     # A hook on a view's node moves no count.
     is_settled &= root is target or not (root.requires_grad and is_grad_enabled())
+    # Nor does a .grad, on a tensor that is no leaf.
+    is_settled &= root.is_leaf or not is_in_sight(outwards(caller()), assigns_a_gradient)
     # A wider operand is harmless only while it is a single number.
     is_settled &= all(
         type(t) in PLAIN and (t.dim() or torch.promote_types(t.dtype, target.dtype) is target.dtype)

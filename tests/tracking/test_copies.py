@@ -15,6 +15,10 @@ from safetorch._core.tensors import Proxy
 
 pytestmark = pytest.mark.usefixtures("patched")
 
+EXTENSION = torch.library.Library("safetorch_tests", "FRAGMENT")
+EXTENSION.define("fill(Tensor x) -> ()")
+EXTENSION.impl("fill", lambda x: x.numpy().fill(9), "CPU")  # as C++ does, it moves no version
+
 WRITES = {
     "method": lambda flat: flat.zero_(),
     "operator": lambda flat: flat.__iadd__(1),
@@ -35,6 +39,7 @@ WRITES = {
     "apply_": lambda flat: flat.apply_(lambda value: value + 1),
     "init": lambda flat: torch.nn.init.normal_(flat),
     "foreach": lambda flat: torch._foreach_add_([flat], 1),
+    "an extension's operator": lambda flat: torch.ops.safetorch_tests.fill(flat),
 }
 
 

@@ -319,3 +319,25 @@ def test_a_run_that_no_backward_accounts_for(earlier, words):
         train(torch.ones(2, requires_grad=True), lambda h: add_to(h, 1))
 
     assert_explained(program, "overwritten", words)
+
+
+def test_a_run_under_off_that_its_caller_relies_on():
+    def program():
+        with safetorch.off():
+            data = torch.ones(3)
+            shifted(data)
+            data.sum()
+        train(torch.randn(3, requires_grad=True))
+
+    assert_explained(program, "overwritten", "`data` at", "in another run of this line")
+
+
+def test_off_stops_no_run_and_its_own_failure_stops_no_repair(patched):
+    w = torch.zeros(3, requires_grad=True)
+    with safetorch.off(), pytest.raises(RuntimeError, match="modified by an inplace"):
+        train(w)
+    assert train(w).tolist() == [1, 1, 1]
+    with safetorch.off():
+        data = torch.ones(3)
+        shifted(data)
+    assert data.tolist() == [2, 2, 2]
