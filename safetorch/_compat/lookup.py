@@ -50,4 +50,3 @@ COMPILER = "torch._dynamo"
 
 # On half input with float32 statistics: pytorch/pytorch#154887, mended in November 2025.
 MPS_NORM_ABORTS = torch.__version__ < "2.10"
-FUNCTORCH = "torch._functorch"  # where the transforms of torch.func are written

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -23,7 +24,6 @@ from safetorch._compat.layers import (
     members,
     users_hooks,
 )
-from safetorch._compat.lookup import FUNCTORCH
 from safetorch._compat.memory import has_own_memory, raw_version
 from safetorch._core.operation import Operation
 from safetorch._core.tensors import (
@@ -43,11 +43,10 @@ _VIEW_WORDS = {
     *("torch", "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute"),
     *("transpose", "contiguous", "size", "shape", "dim", "len"),
 }
-_COMPUTING = (
-    FUNCTORCH,
-    "torch.autograd.functional",
-    "torch.autograd.gradcheck",
-    "torch.utils.checkpoint",
+# Besides Python's own, the modules whose functions may lie between the user's line and a cast.
+_HANDING_ON = (
+    r"safetorch\..*|torch\.(nn\..*|_tensor|_jit_internal|overrides|amp\..*|distributions\.bernoulli"
+    r"|utils\._(contextlib|device)|_dynamo\..*|_compile)"
 )
 _REUSING = ("multi_head", "triplet_margin_with")
 # These only hand a tensor on; a Transformer's own input is cast before its call.
@@ -164,9 +163,10 @@ def _is_loose(tensor: Tensor) -> bool:
 
 
 def _works_on_its_arguments(frame: FrameType) -> bool:
-    """Such as jacrev, or a checkpoint, which would cast again whatever the tensor holds by then."""
+    """Such as jacrev, an fx graph, or a checkpoint, which would cast the tensor again later."""
     module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_qualname
-    return module.startswith(_COMPUTING) or name.startswith(_REUSING)
+    hands_on = re.fullmatch(_HANDING_ON, module) or module.split(".")[0] in sys.stdlib_module_names
+    return not hands_on or name.startswith(_REUSING)
 
 
 def _only_reshapes(layer: Any) -> bool:

@@ -258,7 +258,8 @@ def _with_both_edits(finding: Finding, item: Outdated | None, write: Write) -> F
     known = item and journal.journal_of(item.tensor)
     readers = (w.account.reader for w in (write, *reversed(known.recent if known else ())))
     reader = next(filter(None, readers), "")
-    why = f"in another run of this line or layer, {write.line.objection}"
+    run = "this or another" if write.line.objection == STRANGER else "another"
+    why = f"in {run} run of this line or layer, {write.line.objection}"
     why = f"the write is also seen by {reader}" if reader else why
     copy = copy_for_saver(item)
     fix = f"if that should keep the old values, {finding.fix}; if it should see the write, {copy}"

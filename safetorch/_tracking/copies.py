@@ -18,6 +18,8 @@ from torch import Tensor
 
 from safetorch._compat import memory
 from safetorch._compat.autograd import (
+    SEES_SAVED_TENSORS,
+    has_users_pack_hook,
     in_backward,
     in_custom_forward,
     in_forward_ad,
@@ -84,7 +86,6 @@ _HANDS_OUT_MEMORY = {
     "data_ptr",
     "set_",
     "share_memory_",
-    "register_post_accumulate_grad_hook",
     "__set__",
 }
 
@@ -405,10 +406,8 @@ def _before(func: Any, name: str, args: Any, proxies: list[Any]) -> list[tuple[A
     escapes &= not (name == "untyped_storage" and is_collating(caller()))
     attribute = getattr(getattr(func, "__self__", None), "__name__", "")
     escapes &= attribute != "requires_grad"
-    if attribute == "grad_fn":
-        node = proxies[0].behind.grad_fn
-        if node is not None and node.name() == f"{_Rejoin.__name__}Backward":
-            proxies[0].source_link.refuse("its grad_fn is not the custom Function's that made it")
+    if attribute == "grad_fn" and _is_rejoined(proxies[0]):
+        proxies[0].source_link.refuse("its grad_fn is not the custom Function's that made it")
     # Attention's fast path is closed to a tensor subclass, and the other fills padding differently.
     is_choosing = name == "dim" and chooses_fast_path(caller())
     for proxy in proxies if name not in _READS_NO_VALUES or is_choosing else ():
@@ -420,7 +419,9 @@ def _before(func: Any, name: str, args: Any, proxies: list[Any]) -> list[tuple[A
         if is_tracing() and not torch.compiler.is_compiling():
             link.refuse("a trace would take it for a constant")
         link.release_if_alone()
-        if link.is_forked and name in _ASKS_GRADIENT:
+        # A Function that has saved its output gets it back as another proxy.
+        may_fork = name in _ASKS_GRADIENT and len(link.proxies) > 1 and _is_rejoined(proxy)
+        if may_fork or (link.is_forked and name in _ASKS_GRADIENT):
             link.refuse("its gradient would miss a custom Function that has used it")
         if link.source is None and not link.is_forked:
             _become_plain(proxy)
@@ -430,6 +431,8 @@ def _before(func: Any, name: str, args: Any, proxies: list[Any]) -> list[tuple[A
             link.refuse(_CLOSES_FAST_PATH)
         elif in_forward_ad():
             link.refuse("a custom Function would not see its forward-mode tangent")
+        elif name == "register_post_accumulate_grad_hook" or _may_be_packed():
+            link.refuse("a hook would be given another tensor in its place")
         elif escapes and link.source is not None:
             link.refuse(f"{name}() hands out its memory, where a write could not be seen")
         elif name not in _ONLY_VIEWS or proxy is not args[0]:
@@ -439,6 +442,15 @@ def _before(func: Any, name: str, args: Any, proxies: list[Any]) -> list[tuple[A
         else:
             link.verify(None)
     return [(p, memory.version(p.behind)) for p in proxies if type(p) is WatchedCopy]
+
+
+def _is_rejoined(proxy: Any) -> bool:
+    node = proxy.behind.grad_fn
+    return node is not None and node.name() == f"{_Rejoin.__name__}Backward"
+
+
+def _may_be_packed() -> bool:
+    return SEES_SAVED_TENSORS and torch.is_grad_enabled() and has_users_pack_hook()
 
 
 def _is_shared(source: Tensor | None) -> bool:

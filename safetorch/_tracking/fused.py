@@ -80,7 +80,7 @@ def _viewed(weights: list[Tensor]) -> dict[int, bool]:
     for one in filter(memory.has_own_memory, weights):
         if (journal := journal_of(one)) is not None and journal.has_hooked_view:
             viewed[storage_address(one)] = True
-        elif _FINDS_VIEWS and use_count(root_of(one)) > 1 and (others := storage_holders(one) - 1):
+        elif _FINDS_VIEWS and (others := storage_holders(one) - 1):
             counts[storage_address(one)] = others
     if not counts or gc.get_freeze_count() > FROZEN_AT_START:  # then no view could be found
         return viewed | dict.fromkeys(counts, True)
@@ -110,7 +110,7 @@ def _views_among(
     """For each storage that has some. A weight may itself be a view."""
     views, own = defaultdict(list), set(map(id, weights))
     for one in {id(one): one for one in tensors if one is not None and id(one) not in own}.values():
-        if base_of(one) is not None and one.requires_grad:
+        if base_of(one) is not None:
             views[storage_address(one)].append(one)
     return {at: views[at] for at in counts if views[at]}
 

@@ -113,7 +113,7 @@ class Restoration:
             if _looks_past_its_copy(item) or (has_joined and not reads_just_its_own(item.node)):
                 return False
             values = copy_with_strides(values)  # it may write to them
-            later = graph.roots_of([item.tensor])
+            later = graph.roots_of([item.tensor]) or [item.node]  # as torch has it after detach_()
         read = self._reading(later)
         try:
             item.slot.register_hooks(*_hooks(values, finding, item, write.line, read))

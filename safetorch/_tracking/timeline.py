@@ -25,10 +25,11 @@ from safetorch._compat.autograd import (
 )
 from safetorch._compat.bytecode import variables
 from safetorch._core.place import MACHINERY, caller, outwards, owners
-from safetorch._core.tensors import PLAIN, Geometry, bits, span, tensors_in
+from safetorch._core.tensors import PLAIN, Geometry, bits, lies_in, live_tensors, span, tensors_in
 from safetorch._tracking import graph, hidden
 from safetorch._tracking.journal import UNSEEN, Journal, Write, journal_of, restorable
 from safetorch._tracking.runs import Line
+from safetorch._tracking.sweep import young_tensors
 
 STRANGER = (
     "its memory is also held where the version check does not reach, as by .data, a saved-tensor"
@@ -92,11 +93,30 @@ def _is_named_first(node: Node, name: str, tensor: Tensor, then: int) -> bool:
     return versions is not None and versions[1:] == (number, then)
 
 
+class _Operands:
+    """The hidden operands themselves, of which there are only notes. New .data may move one."""
+
+    @cached_property
+    def _young(self) -> dict[int, Tensor]:
+        return {memory.address(one): one for one in young_tensors()}
+
+    @cached_property
+    def _every(self) -> dict[int, Tensor]:
+        return {memory.address(one): one for one in live_tensors()}
+
+    def is_as_noted(self, item: Outdated) -> bool:
+        own: Any = (self._young if item.address in self._young else self._every).get(item.address)
+        storage, layout = item.tensor.untyped_storage(), Geometry.of(item.tensor)
+        return lies_in(own, storage) and Geometry.of(own) == layout
+
+
 class Timeline:
     """One storage's writes since some version, if every one of them can be undone."""
 
-    def __init__(self, journal: Journal, tensor: Tensor, holders: list[Holder]) -> None:
-        self.journal = journal
+    def __init__(
+        self, journal: Journal, tensor: Tensor, holders: list[Holder], operands: _Operands
+    ) -> None:
+        self.journal, self._operands = journal, operands
         self.storage: Any = tensor.untyped_storage()
         self.writes: list[Write] = []  # newest first
         self.obstacle = UNSEEN  # why it goes no further back
@@ -157,6 +177,8 @@ class Timeline:
         # Assigning to .data moves no version counter, and may lay the tensor out anew.
         then = self.writes[at].layouts.get(item.address)
         if then not in (None, self._geometry(item, at)) and item.slot is not None:
+            return None
+        if item.slot is None and item.address and not self._operands.is_as_noted(item):
             return None
         # What was not kept comes from the present memory.
         if not (self.writes[at].covers_storage or self._is_complete):
@@ -353,6 +375,7 @@ class Timelines(dict[Journal, Timeline]):
 
     def __init__(self, nodes: list[Node], outdated: list[Outdated]) -> None:
         self._nodes, self._holders = nodes, holders_in(nodes, outdated)
+        self._operands = _Operands()
 
     def object_to_unchecked_writes(self, too_late: Callable[[Line], None]) -> None:
         """Such a write outdates nothing, but the fix for another run of its line would alter it."""
@@ -377,9 +400,9 @@ class Timelines(dict[Journal, Timeline]):
     def of(self, journal: Journal, tensor: Tensor) -> Timeline:
         if journal not in self:
             holders = self._holders[journal]
-            timeline = Timeline(journal, tensor, holders)
+            timeline = Timeline(journal, tensor, holders, self._operands)
             if timeline.obstacle == STRANGER and (beside := self._harmless_beside(journal)):
-                timeline = Timeline(journal, tensor, holders + beside)
+                timeline = Timeline(journal, tensor, holders + beside, self._operands)
             self[journal], journal.obstacle = timeline, timeline.obstacle
         return self[journal]
 

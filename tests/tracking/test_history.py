@@ -103,9 +103,31 @@ def skipped_by_a_subclass(weight, optimizer):
     later.backward()
 
 
+def with_rows_of_a_tied_twin(weight, optimizer):
+    top, _ = nn.Parameter(weight.detach()).unbind()
+    weight.grad = torch.ones(2, 2)
+    optimizer.step()
+    top.sum().backward()
+
+
+def with_a_view_from_when_it_was_frozen(weight, optimizer):
+    row = weight.requires_grad_(False)[0]
+    weight.grad = torch.ones(2, 2)
+    optimizer.step()
+    (row * weight.requires_grad_()).sum().backward()
+
+
 @pytest.mark.skipif(not KEEPS_OBJECTS, reason="this torch cannot tell who holds a view")
 @pytest.mark.parametrize(
-    "use", [with_a_hooked_view, with_kept_rows, skipped_by_a_scaler, skipped_by_a_subclass]
+    "use",
+    [
+        with_a_hooked_view,
+        with_kept_rows,
+        with_rows_of_a_tied_twin,
+        with_a_view_from_when_it_was_frozen,
+        skipped_by_a_scaler,
+        skipped_by_a_subclass,
+    ],
 )
 def test_fused_step_that_spoils_no_graph_is_unnoticed(use):
     def program():
