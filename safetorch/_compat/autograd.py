@@ -140,6 +140,11 @@ def unhooked_slots(node: Node) -> Iterator[tuple[str, Any, Tensor]]:
             yield name, slot, data
 
 
+def has_saved(node: Node) -> bool:
+    """May it hold any tensor? A pack hook may be asking, before the slots are filled."""
+    return saving_through_hooks() or any(_slots(node))
+
+
 def held_tensors(node: Node) -> Iterator[tuple[str, Tensor, bool]]:
     """The same with what pack hooks have returned, and whether each is one of those."""
     for name, slot in _slots(node):

@@ -192,13 +192,11 @@ def stale(op: Operation) -> Finding | None:
         parts = op.named((name, change.old) for name, change in zip(names, changes, strict=True))
         fix = "; ".join(_detach(op, one) for one in parts)
     note = "the backward pass of that step has already freed the state's graph"
-    when = (
-        "backward that frees its graph"
-        if graph.FREED in reasons
-        else "optimizer step or no_grad update of its weights"
-    )
+    when = "backward that frees its graph"
     if graph.FREED not in reasons:
         note = "the weights that the state's graph had saved have since been updated"
+        # The swap cannot see a step that leaves this layer alone.
+        when = "optimizer step, and each other " * PATCH.on + "update of this layer's weights"
     frame = op.scene.frames[len(op.scene.inside)]
     target = re.search(r"(\.?\w+|\]) = ", fix)
     if target and not is_last_assigned_here(frame.f_code, frame.f_lasti, target[1]):

@@ -19,6 +19,7 @@ from torch import Tensor
 from safetorch._compat import memory
 from safetorch._compat.autograd import (
     SEES_SAVED_TENSORS,
+    has_saved,
     has_users_pack_hook,
     in_backward,
     in_custom_forward,
@@ -103,7 +104,8 @@ class Link:
         self.place, self.version = place, memory.version(source)
         self.parent: Link | None = None  # if the source is itself such a copy
         self.proxies: WeakSet[_Token] = WeakSet()
-        # A custom Function has returned it, and a second may have taken it before it was rejoined.
+        # A custom Function has returned it, and may have saved it; or a second may have taken it
+        # before it was rejoined.
         self.is_forked = False
 
     @cached_property
@@ -176,20 +178,28 @@ class _Stand(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         if gradient is not None and not is_taken(ctx):
             _refuse(ctx.place, "a custom Function gives it a gradient without having read it")
-        return gradient, None
+        return _first_order(ctx, gradient)
 
 
 class _Rejoin(torch.autograd.Function):
     """Gives the copy the history that a custom Function has given to its proxy, by returning it."""
 
     @staticmethod
-    def forward(ctx: Any, inner: Any) -> Any:
+    def forward(ctx: Any, inner: Any, place: Place) -> Any:
         ctx.set_materialize_grads(False)
+        ctx.place = place
         return inner.behind.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _first_order(ctx, gradient)
+
+
+def _first_order(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    """What a Function has saved of a proxy comes back with a history that is pieced together."""
+    if gradient is not None and torch.is_grad_enabled():
+        _refuse(ctx.place, "it passes a custom Function in a backward with create_graph=True")
+    return gradient, None
 
 
 _stand: Any = _Stand.apply
@@ -248,19 +258,27 @@ def _become_plain(proxy: Any) -> None:
     proxy.__class__ = Tensor
 
 
+def _follow_node(proxy: Any) -> None:
+    with torch.inference_mode(False), torch.enable_grad():
+        proxy.behind, proxy.outline = _rejoin(proxy, proxy.source_link.place), ()
+
+
 def _keep_in_step(proxy: Any) -> None:
     """The proxy has a shape and a place in the graph of its own, which must follow the copy's."""
-    if proxy.grad_fn is not None and proxy.grad_fn.name() != f"{_Stand.__name__}Backward":
-        note_taken(proxy.grad_fn, proxy.source_link.place, proxy.behind.dim())
-        proxy.source_link.is_forked |= next_sequence_number() > sequence_number(proxy.grad_fn) + 1
-        with torch.inference_mode(False), torch.enable_grad():
-            proxy.behind, proxy.outline = _rejoin(proxy), ()
-    elif proxy.requires_grad and not proxy.outline[1]:  # Variable(copy, requires_grad=True)
+    node, link = proxy.grad_fn, proxy.source_link
+    if node is not None and node.name() != f"{_Stand.__name__}Backward":
+        note_taken(node, link.place, proxy.behind.dim())
+        is_late = next_sequence_number() > sequence_number(node) + 1
+        # A Function that has saved its output gets it back as another proxy.
+        link.is_forked |= is_late or has_saved(node)
+        _follow_node(proxy)
+    elif proxy.requires_grad and not proxy.outline[1]:
         if in_custom_forward() or memory.use_count(proxy) > 1 or proxy.grad is not None:
-            proxy.source_link.refuse(
-                "it was made a leaf and given to a custom Function or a checkpoint"
-            )
-        proxy.behind.requires_grad_()
+            link.refuse("it was made a leaf and given to a custom Function or a checkpoint")
+        if node is None:  # Variable(copy, requires_grad=True)
+            proxy.behind.requires_grad_()
+        else:  # it has come back from a pack hook detached, and has been given its old node
+            _follow_node(proxy)
     elif proxy.outline[1] and not (proxy.requires_grad or proxy.behind.is_inference()):
         proxy.source_link.refuse("torch has cut its history, as for a custom Function's output")
     has_joined = proxy.outline and not proxy.outline[1] and proxy.behind.requires_grad
@@ -359,7 +377,9 @@ class WatchedCopy(Proxy):
                 if in_custom_forward():
                     note_taken(proxy.grad_fn, proxy.source_link.place, proxy.behind.dim())
             watched = _before(func, name, args, proxies)
-        result = func(*_mapped(plain, args), **_mapped(plain, kwargs))
+        # deepcopy's memo is written to, so it must go on as it is.
+        handed = (plain(args[0]), *args[1:]) if name == "__deepcopy__" else _mapped(plain, args)
+        result = func(*handed, **_mapped(plain, kwargs))
         with memory.unobserved():
             for proxy, version in watched:
                 is_first = bool(args) and proxy is args[0]
@@ -419,9 +439,7 @@ def _before(func: Any, name: str, args: Any, proxies: list[Any]) -> list[tuple[A
         if is_tracing() and not torch.compiler.is_compiling():
             link.refuse("a trace would take it for a constant")
         link.release_if_alone()
-        # A Function that has saved its output gets it back as another proxy.
-        may_fork = name in _ASKS_GRADIENT and len(link.proxies) > 1 and _is_rejoined(proxy)
-        if may_fork or (link.is_forked and name in _ASKS_GRADIENT):
+        if link.is_forked and name in _ASKS_GRADIENT:
             link.refuse("its gradient would miss a custom Function that has used it")
         if link.source is None and not link.is_forked:
             _become_plain(proxy)

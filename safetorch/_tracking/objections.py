@@ -91,6 +91,8 @@ def _objection_if_kept(mark: Mark, ends: list[autograd.Node], asks_for_some: boo
         return "its weights were written in mid-sequence, and not by a training step"
     if id(layer) in may_span_steps and not is_stepped_since(mark, layer):
         return "earlier backwards have gone through it, and other weights may have been updated"
+    if asks_for_some and not PATCH.on:  # the swap sees only the steps that move this layer
+        return "the code takes partial gradients, so a step may have passed this layer by"
     if mark.is_frozen and mark.weights == weight_versions(layer):
         return "the layer is frozen and unchanged, so gradients could go on through it"
     if id(layer) in cut_at_steps:  # the program is known to need the fix
