@@ -102,6 +102,16 @@ def is_argument(code: CodeType, offset: int, name: str, always: bool) -> bool:
     return is_passed and all(steps.listing.steps[one].offset > end for one in stores)
 
 
+@by_identity
+def augmented_before(code: CodeType, offset: int) -> int | None:
+    """If this step is the assignment that ends `x[i] += 1`, the offset of the +=."""
+    steps = listing(code)
+    at = steps.running(offset)
+    earlier = (step for step in reversed(steps.steps[:at]) if step.op != "SWAP")
+    start = next(earlier).offset if steps.steps[at].op == "STORE_SUBSCR" else None
+    return start if start and kept_for_assignment(code, start) else None
+
+
 def kept_for_assignment(code: CodeType, offset: int) -> list[Expression]:
     """`x[i] += 1` keeps x and i on the stack, for the assignment that ends it."""
     act = act_at(code, offset)

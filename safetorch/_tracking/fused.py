@@ -15,7 +15,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from safetorch._compat import memory
-from safetorch._compat.autograd import next_sequence_number, sequence_number, slot_names
+from safetorch._compat.autograd import (
+    SEES_SAVED_TENSORS,
+    Node,
+    next_sequence_number,
+    sequence_number,
+    slot_names,
+    unhooked_slots,
+)
 from safetorch._compat.memory import (
     address,
     base_of,
@@ -62,7 +69,7 @@ def check(args: Args, kwargs: Kwargs) -> Followup | None:
 def _count(weights: list[Tensor], result: Any) -> None:
     if result is FAILED:
         return
-    with memory.unobserved():
+    with memory.unobserved(), memory.undispatched():
         viewed = _viewed(weights)
         for one in weights if viewed or unmoved else ():
             unmoved.pop(address(one), None)
@@ -129,11 +136,18 @@ def move_for_older_nodes(outputs: Iterable[Any]) -> list[Any]:
     entries, handles = list(unmoved.values()), []
     with memory.unobserved():
         for node in graph.walk(graph.roots_of(outputs)):
-            counters = [one.counter for one in entries if sequence_number(node) < one.stepped_at]
-            if counters and (slot_names(node) or hidden.is_wrapper(node)):
+            older = (one for one in entries if sequence_number(node) < one.stepped_at)
+            if counters := [one.counter for one in older if _may_have_saved(node, one.storage())]:
                 handles.append(node.register_prehook(partial(_move, counters, 1)))
                 handles.append(node.register_hook(partial(_move, counters, -1)))
     return handles
+
+
+def _may_have_saved(node: Node, storage: Any) -> bool:
+    if hidden.is_wrapper(node) or not SEES_SAVED_TENSORS:
+        return hidden.is_wrapper(node) or bool(slot_names(node))
+    key = storage is not None and address(storage)
+    return any(storage_address(data) == key for _, _, data in unhooked_slots(node))
 
 
 def _move(counters: list[Tensor], by: int, *gradients: Any) -> None:

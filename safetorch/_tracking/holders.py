@@ -229,6 +229,8 @@ def account_for(
         searched, aliases, swept = swept is not None, swept or aliases, None
     if aliases.has_subclass:
         return Account("a tensor subclass that shares its memory", is_saved)
+    if aliases.is_unchecked:
+        return Account("an alias that the version check does not cover, such as .data", is_saved)
     known |= {id(one): one for one in aliases.in_python}
     unfound, shared = unnamed - len(aliases.in_python), aliases.shared
     del aliases  # whose references would be counted
@@ -304,6 +306,9 @@ def _hidden_reader(
         return "whatever reads the attributes that were set on it"
     if root.is_leaf and has_gradient_state(root):
         return "its old .grad or gradient hooks, which a new tensor would not have"
+    views = () if root.requires_grad else (one for one in seeing if one is not root)
+    if any(one.requires_grad or has_gradient_state(one) for one in views):
+        return "a view of it that is a leaf of its own, with its own .grad"
     if root.retains_grad:
         return "retain_grad(), which follows the write"
     replaced = (root, target) if target is not root and torch.is_grad_enabled() else (root,)
@@ -344,6 +349,8 @@ def holding_calls(target: Tensor) -> tuple[FrameType, bool]:
         type(through) not in (ast.Attribute, ast.Subscript)
         and len({one.frame for one in found}) == len(found)
         and all(_is_handed_on(one, target) for one in found)
+        # A caller's `batch[0]` may index a list or a dataset next time, which keeps the base.
+        and all(one.tensor is target or one.frame is _writer(frames) for one in found)
         and all(
             is_argument(one.frame.f_code, one.frame.f_lasti, one.name, True) for one in found[:-1]
         )

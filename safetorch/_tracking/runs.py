@@ -15,7 +15,7 @@ import torch
 from safetorch._compat.autograd import in_backward
 from safetorch._compat.bytecode import listing, variables
 from safetorch._core.place import MACHINERY, outwards, owners, user_place
-from safetorch._source.liveness import written_through
+from safetorch._source.liveness import augmented_before, written_through
 from safetorch._tracking.by_owner import ByOwner
 
 DONE = object()  # the verdict on a run that needs no more attention
@@ -29,6 +29,7 @@ class _Runs:
         self.objection = ""  # how the fix would change one of them
         self.is_repaired = False
         self.doubtful = 0
+        self.is_sampled = False  # a verdict has been remembered, and may have stood for other runs
         self.unsearched = 0  # those with too many views to look for, until a backward finds them
         self.has_neighbour = False  # a view of other elements, which shares the write's history
         self.statements: dict[_Runs, str] = {}  # lines that call a layer just for its write
@@ -66,8 +67,9 @@ class Line:
                     written_through(own.code, own.offset, False)
                 )
         # By its place in the source, since a `finally` is compiled once for each way out.
-        steps = listing(own.code)
-        key = steps.steps[steps.running(own.offset)].span, "" if self.is_function else self.layer
+        # `y[i] += 1` writes in its += or in its assignment, by the kind of index.
+        steps, offset = listing(own.code), augmented_before(own.code, own.offset) or own.offset
+        key = steps.steps[steps.running(offset)].span, "" if self.is_function else self.layer
         self._own: _Runs = _known.note(own.code, defaultdict(_Runs))[key]
         self._is_torchs = not self.layer and owners[writer.f_code.co_filename] is MACHINERY
 
@@ -83,6 +85,12 @@ class Line:
         """An objection, if an edit has been advised that takes no account of one."""
         is_late, self._own.has_neighbour = self.is_repaired() and not self.has_neighbour(), True
         return "another view of its memory would be parted from it" * is_late
+
+    def is_sampled(self) -> bool:
+        return self._own.is_sampled or self._of_layer.is_sampled
+
+    def note_sampled(self) -> None:
+        self._own.is_sampled = self._of_layer.is_sampled = True
 
     def note_unsearched(self, change: int) -> None:
         self._own.unsearched += change

@@ -18,6 +18,8 @@ from safetorch._compat.autograd import is_custom, next_sequence_number, sequence
 from safetorch._compat.memory import (
     KEEPS_OBJECTS,
     address,
+    root_of,
+    share_counter,
     storage_address,
     unobserved,
     use_count,
@@ -71,11 +73,17 @@ def _old_storages(collections: int) -> set[int]:
     return {storage_address(one) for one in live_tensors() if id(one) not in young}
 
 
+def _escapes_the_check(alias: Tensor, root: Tensor, region: Geometry) -> bool:
+    is_seen = root_of(alias) is not root and overlap(Geometry.of(alias), region)
+    return is_seen and (alias.is_inference() or not share_counter(root, alias))
+
+
 class Aliases(NamedTuple):
     in_python: list[Tensor]
     # Of those that only C++ holds, the ones that it holds more than once: address and count.
     shared: tuple[tuple[int, int], ...] = ()
     has_subclass: bool = False  # whose holders are not counted
+    is_unchecked: bool = False  # one has a version counter of its own, as .data has
 
 
 class Sweep:
@@ -117,6 +125,8 @@ class Sweep:
         pairs = zip(found, counts, strict=False)
         held = [one for one, n in pairs if n > ours + (KEEPS_OBJECTS and use_count(one) > 1)]
         keys = {id(found[-1]), *map(id, held)}
+        if any(_escapes_the_check(one, root, region) for one in found if id(one) not in keys):
+            return Aliases([], is_unchecked=True)
         shared = [one for one in found if id(one) not in keys and use_count(one) > 2]
         if searches:
             self._collections = collections

@@ -265,9 +265,9 @@ class _Census:
         for holder in sorted(holders):
             own, root = holder.addresses[0], holder.addresses[-1]
             self._uses[own].append(holder.since)
-            if own != root:
-                self._views.setdefault(own, holder.since)
-        self._view_numbers = list(self._views.values())
+            if own != root and own not in self._views:
+                self._views[own] = holder.since
+                self._uses[root].append(holder.since)
         self._unchecked = min(
             (one.since for one in holders if not one.is_checked), default=math.inf
         )
@@ -281,7 +281,7 @@ class _Census:
         named = sum(self._first.get(address, now) < now for address in account.named)
         if bisect.bisect_left(self._numbers, now) - named < account.unnamed:
             return False
-        uses = bisect.bisect_left(self._view_numbers, now)
+        uses = 0
         for address in account.named:
             uses += bisect.bisect_left(self._uses[address], now)
             uses -= self._views.get(address, now) < now

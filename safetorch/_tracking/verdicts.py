@@ -13,8 +13,8 @@ from safetorch._compat.tracing import is_tracing
 from safetorch._core.modes import mode_for, scopes
 from safetorch._core.place import caller, outwards
 from safetorch._core.row import Args, Kwargs
-from safetorch._core.tensors import PLAIN, tensors_in
-from safetorch._source.liveness import RESHAPING
+from safetorch._core.tensors import PLAIN, has_gaps, tensors_in
+from safetorch._source.liveness import RESHAPING, augmented_before
 from safetorch._source.sight import is_in_sight
 from safetorch._source.telltales import assigns_a_gradient, reaches_a_base
 from safetorch._tracking.effects import (
@@ -66,13 +66,14 @@ def judge(name: str, args: Args, kwargs: Kwargs, counts: Any, guard: FrameType) 
         is_done = not (line.layer and (objection or line.is_statement))
         if (objection or is_settled) and not line.is_repaired():
             remember(counts, guard, last, DONE if is_done else objection)
+            line.note_sampled()
     return line.note(objection) and not is_off
 
 
 def note_kept(write: Write) -> bool:
     """The same for a write whose holders have been counted. Backward accounts for the graph's."""
     account = write.account
-    neighbour = write.line.note_neighbour() if account.has_neighbour else ""
+    neighbour = write.line.note_neighbour() if account.has_neighbour or write.has_gaps else ""
     if not account.searched:
         write.line.note_neighbour()
     write.line.note_unsearched(not account.searched)
@@ -114,7 +115,8 @@ def _verdict(
     root, operands = memory.root_of(target), (*args, *kwargs.values())[1:]
     if type(target) not in PLAIN or not all(map(memory.has_own_memory, (target, root))):
         return "it writes to a kind of tensor whose holders cannot be counted", True, last
-    if name == "__setitem__" and assigns_itself(target, args[1], args[2]):
+    is_tail = name == "__setitem__" and augmented_before(caller().f_code, caller().f_lasti)
+    if is_tail and assigns_itself(target, args[1], args[2]):
         return "", True, last
     if objection := _objection_in_itself(name, target, operands):
         return objection, True, last
@@ -134,5 +136,6 @@ def _verdict(
         type(t) in PLAIN and (t.dim() or torch.promote_types(t.dtype, target.dtype) is target.dtype)
         for t in tensors_in(operands)
     )
-    neighbour = line.note_neighbour() if account.has_neighbour else ""
+    is_gapped = has_gaps(target) and has_gaps(assignable(caller(), target)[1])
+    neighbour = line.note_neighbour() if account.has_neighbour or is_gapped else ""
     return _seen_by(account.reader or held) or neighbour, is_settled and is_alone, last

@@ -153,6 +153,11 @@ def finding_for(item: Outdated | None, write: Write, repair: Repair | None = Non
             f"`{write.through.id}` is an argument: if another caller relies on this write,"
             f" {copy_for_saver(item)} instead"
         )
+    elif write.line.is_sampled():
+        notes.append(
+            "other runs of it were only sampled: if one relies on this write,"
+            f" {copy_for_saver(item)} instead"
+        )
     return Finding(what, fix, notes, repair, write.place)
 
 

@@ -115,11 +115,12 @@ def watcher(name: str, objection: Rule) -> Check:
                 counts = (
                     name,
                     getrefcount(target),
-                    base is None or (getrefcount(base), _view_facts(target)),
+                    base is None or (getrefcount(base), use_count(base), _view_facts(target)),
                     holders if holders < 4 else 4,
                     target.requires_grad,
-                    is_grad_enabled() or (is_inference_mode_enabled(),),
+                    is_grad_enabled() or (is_inference_mode_enabled(), target.is_inference()),
                     in_forward_ad(),
+                    name == "__setitem__" and assigns_itself(target, args[1], args[2]),
                     target.dtype,
                     not _is_marked(target) and sharing,
                     (first.dtype, first.layout) if type(first) in PLAIN else type(first),
@@ -231,7 +232,7 @@ def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Write | No
     if write.lost not in (PARAMETER, UNTRACKED, UNSAVED):
         write.through, replaced = assignable(caller(), target)
         write.is_to_a_part = target.numel() < root.numel()
-        write.is_entangled = has_gaps(replaced)
+        write.is_entangled = write.has_gaps = has_gaps(replaced)
         # Through a write to a view, gradients meet in the base, in its layout and another order.
         write.rounds_otherwise = target.is_complex() or replaced is not root
         # A new tensor may get another stride in a dimension of size 1, and so another format.

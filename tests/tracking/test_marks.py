@@ -466,6 +466,17 @@ def test_gradient_for_some_weights_that_torch_could_give_is_not_cut_in_silence(g
     assert seeded(program, guarded_nn, lambda: safetorch.off("stale-state")) == expected
 
 
+def test_the_swap_leaves_a_state_whose_layer_a_step_may_have_passed_by():
+    cell, head, state = safetorch.nn.GRU(2, 2), nn.Linear(2, 1), None
+    optimizer = torch.optim.SGD([*cell.parameters(), *head.parameters()])
+    with pytest.raises(RuntimeError, match="modified by an inplace") as caught:
+        for trained in (cell, cell, head, cell):
+            _, state = cell(torch.ones(3, 2), state)
+            head(state).backward(inputs=list(trained.parameters()), retain_graph=True)
+            optimizer.step()
+    assert "a step may have passed this layer by" in safetorch.explain(caught.value)
+
+
 def assert_unchanged(program, guarded_nn):
     with safetorch.off():
         expected = seeded(program, nn)

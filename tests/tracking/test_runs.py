@@ -341,3 +341,15 @@ def test_off_stops_no_run_and_its_own_failure_stops_no_repair(patched):
         data = torch.ones(3)
         shifted(data)
     assert data.tolist() == [2, 2, 2]
+
+
+def test_the_warning_says_when_other_runs_were_only_sampled(patched):
+    def step(make):
+        y = make()
+        y += 1
+        return y
+
+    for _ in range(2):
+        step(lambda: torch.ones(3))
+    with pytest.warns(safetorch.RepairWarning, match="other runs of it were only sampled"):
+        step(torch.zeros(3, requires_grad=True).exp).sum().backward()
