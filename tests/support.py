@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -38,6 +39,14 @@ def found():
 
 def text_of(error):
     return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def run_as_script(source, **given):
+    """Its globals. It gets a thread of its own, since a caller could read any of them."""
+    names = {"__name__": "__main__", "__file__": "script.py", **given}
+    with ThreadPoolExecutor() as alone:
+        alone.submit(exec, compile(source, "script.py", "exec"), names).result()
+    return names
 
 
 def seeded(program, *args):

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import get_worker_info
 
 from safetorch._compat.bytecode import variables
 from safetorch._compat.lookup import is_from_torch, is_torchs_code
@@ -119,6 +120,12 @@ def chooses_fast_path(frame: FrameType) -> bool:
 def is_collating(frame: FrameType) -> bool:
     """A loader's worker asks for a sample's storage, only to make a shared one of its kind."""
     return frame.f_back is not None and frame.f_back.f_code.co_name == "collate_tensor_fn"
+
+
+def is_being_sent(frames: Iterable[FrameType]) -> bool:
+    """To another process, which shares the memory. A loader's worker hands its samples over."""
+    is_sent = any(one.f_globals.get("__name__") == "multiprocessing.reduction" for one in frames)
+    return is_sent and get_worker_info() is None
 
 
 def being_saved(frames: Iterable[FrameType]) -> Any:

@@ -37,6 +37,13 @@ def root_of(tensor: Tensor) -> Any:
     return tensor if tensor._base is None else tensor._base
 
 
+def innermost(tensor: Tensor) -> Any:
+    """What lies in a transform's wrappers, or a sparse tensor's values."""
+    while _is_wrapped(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor._values() if tensor.layout is torch.sparse_coo else tensor
+
+
 def is_learning_leaf(tensor: Tensor) -> bool:
     """Asking a view for is_leaf would rebuild its node, sooner than torch does."""
     base = tensor._base

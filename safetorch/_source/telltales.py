@@ -5,6 +5,7 @@ Each test is for `sight.is_in_sight`.
 
 import ast
 import re
+from itertools import pairwise
 from types import CodeType
 
 from safetorch._compat.bytecode import Step, by_identity, listing, parameters
@@ -42,6 +43,14 @@ def reaches_a_base(code: CodeType) -> bool:
 def may_write_unseen(code: CodeType) -> bool:
     """Through an alias with no version counter in common."""
     return not {"data", "numpy", "data_ptr"}.isdisjoint(code.co_names)
+
+
+def marks_a_tensor(code: CodeType) -> bool:
+    """With a hook or an attribute, which a saved tensor's copy would keep to itself."""
+    steps = listing(code).steps
+    owners = (one.value for one, then in pairwise(steps) if then.op == "STORE_ATTR")
+    is_stored = any(owner not in code.co_varnames[:1] for owner in owners)  # ctx or self
+    return is_stored or not {"register_hook", "retain_grad", "setattr"}.isdisjoint(code.co_names)
 
 
 def assigns_a_gradient(code: CodeType) -> bool:

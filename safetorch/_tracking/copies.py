@@ -29,7 +29,13 @@ from safetorch._compat.autograd import (
     sequence_number,
 )
 from safetorch._compat.bytecode import variables
-from safetorch._compat.layers import being_saved, chooses_fast_path, is_collating, parameters_in
+from safetorch._compat.layers import (
+    being_saved,
+    chooses_fast_path,
+    is_being_sent,
+    is_collating,
+    parameters_in,
+)
 from safetorch._compat.lookup import is_operator
 from safetorch._compat.tracing import is_tracing, with_dropped_arguments
 from safetorch._core.finding import Finding
@@ -85,6 +91,7 @@ _HANDS_OUT_MEMORY = {
     "untyped_storage",
     "storage",
     "data_ptr",
+    "const_data_ptr",
     "set_",
     "share_memory_",
     "__set__",
@@ -415,12 +422,15 @@ for _pair in ("lt gt", "gt lt", "le ge", "ge le", "eq eq", "ne ne"):
 def _before(func: Any, name: str, args: Any, proxies: list[Any]) -> list[tuple[Any, int]]:
     """Those that must still be watched, each with its version."""
     # A collective moves no version counter, and may write after it has returned.
-    escapes = name in _HANDS_OUT_MEMORY or "distributed" in (getattr(func, "__module__", "") or "")
+    escapes = "distributed" in (getattr(func, "__module__", "") or "")
+    escapes |= name.partition(".")[0] in _HANDS_OUT_MEMORY  # an operator is set_.source_Tensor
     if name == "__deepcopy__":  # as part of what may hold its source too
         escapes = (
             bool(args[1]) or sum(f.f_code is deepcopy.__code__ for f in outwards(caller())) > 1
         )
-    escapes |= name == "__reduce_ex__" and _is_shared(proxies[0].source_link.source)
+    escapes |= name == "__reduce_ex__" and (
+        _is_shared(proxies[0].source_link.source) or is_being_sent(outwards(caller()))
+    )
     if name == "__reduce_ex__" and _is_saved_with_its_source(proxies[0].source_link):
         proxies[0].source_link.refuse("it is saved with the original, and the two would load apart")
     escapes &= not (name == "untyped_storage" and is_collating(caller()))
@@ -529,7 +539,9 @@ def _watched_too(proxies: list[Any], result: Any) -> Any:
         ):
             return watch(result, proxy.source_link)
         elif proxy.source_link.source is not None and lies_in(
-            memory.root_of(result), proxy.behind.untyped_storage()
+            memory.root_of(memory.innermost(result)), proxy.behind.untyped_storage()
         ):
-            proxy.source_link.refuse("a subclass or a nested tensor shares it, unwatched")
+            proxy.source_link.refuse(
+                "a subclass, a wrapper or a nested tensor shares it, unwatched"
+            )
     return result

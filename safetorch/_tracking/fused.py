@@ -85,7 +85,8 @@ def _viewed(weights: list[Tensor]) -> dict[int, bool]:
     """
     counts, viewed = {}, {}
     for one in filter(memory.has_own_memory, weights):
-        if (journal := journal_of(one)) is not None and journal.has_hooked_view:
+        is_hooked = (journal := journal_of(one)) is not None and journal.has_hooked_view
+        if is_hooked or base_of(one) is not None:  # a weight may be such a view itself
             viewed[storage_address(one)] = True
         elif _FINDS_VIEWS and (others := storage_holders(one) - 1):
             counts[storage_address(one)] = others

@@ -33,14 +33,15 @@ def watch(view: Tensor, operands: Any) -> Callable[[Any], None]:
     """Call this before the write, and what it returns after."""
     holders = memory.storage_holders(view)
     # A leaf's count also rises when the graph first takes it in.
-    tensors = (t for t in operands if type(t) in PLAIN and not memory.is_learning_leaf(t))
+    once = {id(t): t for t in operands}.values()
+    tensors = (t for t in once if type(t) in PLAIN and not memory.is_learning_leaf(t))
     before = [(t, memory.use_count(t), memory.version(t)) for t in tensors]
 
     def finish(result: Any) -> None:
         saved = [
             (t, version, memory.address(t))
             for t, uses, version in before
-            if memory.use_count(t) > uses
+            for _ in range(memory.use_count(t) - uses)
         ]
         if memory.storage_holders(view) > holders:
             saved.append((view, memory.raw_version(view), 0))

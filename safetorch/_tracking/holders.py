@@ -113,6 +113,17 @@ def _layers_among(frames: list[FrameType]) -> int:
     return sum(frame.f_code.co_name == "forward" for frame in frames)
 
 
+def _is_a_script(frame: FrameType) -> bool:
+    """Is its code all that will read these globals? An editor's console sets __file__ too."""
+    names = frame.f_globals
+    return (
+        (names.get("__name__"), names.get("__file__")) == ("__main__", frame.f_code.co_filename)
+        and frame.f_locals is names  # and no class body
+        and not (sys.flags.inspect or hasattr(sys, "ps1"))
+        and all(owners[one.f_code.co_filename] is not USER for one in outwards(frame.f_back))
+    )
+
+
 def _is_read(variable: Variable, inside: list[FrameType], reshaped: bool) -> bool:
     """`inside` are its frame and those that it has led to."""
     frame, name = variable.frame, variable.name
@@ -125,8 +136,7 @@ def _is_read(variable: Variable, inside: list[FrameType], reshaped: bool) -> boo
         return True
     if is_global and is_in_sight(inside, telltales.reads_globals):
         return True
-    is_script = frame.f_globals.get("__name__") == "__main__" and "__file__" in frame.f_globals
-    is_script = is_script and is_global and frame.f_locals is frame.f_globals  # and no class body
+    is_script = is_global and _is_a_script(frame)
     if name in rebinds(code, offset) and not may_survive_an_error(frame):
         # In a notebook, a function from another cell may run before the call has returned.
         is_one_layer = not any(_users(inside[:-1])) and _layers_among(inside) < 2
@@ -240,8 +250,12 @@ def account_for(
     seeing = [t for t in known.values() if sees_base or overlap(Geometry.of(t), region)]
     if reader := _hidden_reader(target, operands, list(known.values()), seeing):
         return Account(reader, is_saved)
-    if (uses or unfound) and not root.requires_grad and _is_a_gradient(frames, root):
+    may_be_gradient = bool(strangers or ((uses or unfound) and not root.requires_grad))
+    if may_be_gradient and _is_a_gradient(frames, root):
         return Account("the tensor whose .grad it is", is_saved)
+    # A graph that has saved a detach() once does not account for its other holders.
+    shared += tuple((address(t), use_count(t) - 1) for t in strangers if id(t) in map(id, seeing))
+    del strangers  # whose references would be counted
     # Such as the `y[0]` of `y[0][1] += 1`. If anything else holds one, that is a reader.
     passing = sum(
         address(t) not in named and root_of(t) is root and use_count(t) == 1 for t in seeing

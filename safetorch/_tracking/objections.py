@@ -56,6 +56,8 @@ def objection(
     way = back_to_layer(node)
     if not all(re.fullmatch(_PLAIN_STEPS, one.name()) for one in way if MARK not in one.metadata):
         return "it has since been through a step that torch may compute otherwise after a detach"
+    if autograd.in_backward():  # a reentrant checkpoint's first run was under no_grad, and unseen
+        return "it is used inside a backward, as by a reentrant checkpoint, and may have been live"
     if autograd.in_forward_ad():
         return "a detach would drop its forward-mode tangent too"
     for mark, why in origins:

@@ -26,6 +26,7 @@ from safetorch._compat.memory import (
     base_of,
     raw_version,
     set_version,
+    storage_holders,
     undispatched,
     unobserved,
     use_count,
@@ -41,7 +42,7 @@ from safetorch._core.tensors import PLAIN, lies_in, share_storage
 from safetorch._engine.outcome import settle
 from safetorch._source.handlers import is_handled
 from safetorch._source.sight import is_in_sight
-from safetorch._source.telltales import may_write_unseen, reaches_a_base
+from safetorch._source.telltales import marks_a_tensor, may_write_unseen, reaches_a_base
 from safetorch._source.values import Scope
 from safetorch._tracking import fused, graph, history, passes
 from safetorch._tracking.journal import Journal, end_of_backward, journal_of, restorable
@@ -122,6 +123,10 @@ class Restoration:
                 return False
             read(None)
             self._during(item, self._lender_of_values(item, values), finding, write.line)
+        else:
+            if later and item.tensor.requires_grad:  # this stays for a retained graph's next pass
+                kept = partial(_not_kept, weakref.ref(values), storage_holders(values), item.error)
+                item.node.register_hook(kept)
         return True
 
     def _refuse_at(self, roots: list[Node], line: Line) -> None:
@@ -236,16 +241,27 @@ class Restoration:
 
 
 def _looks_past_its_copy(item: Outdated) -> bool:
-    """Each slot of a custom Function gets a copy of its own, which shares no memory with others."""
+    """Each slot of a custom Function gets a copy of its own, which shares nothing with others."""
     storage = item.tensor.untyped_storage()
     if sum(lies_in(one, storage) for _, one, _ in held_tensors(item.node)) > 1:
         return True
     function = own_backward(item.node)
     own = [Scope.ahead_of(function, None).frame] if type(function) is FunctionType else []
+    if is_in_sight(own, marks_a_tensor):
+        return True
     is_part = item.tensor.nbytes < storage.nbytes()
     return is_in_sight(own, may_write_unseen) or (
         is_part and is_in_sight([*own, *outwards(caller())], reaches_a_base)
     )
+
+
+def _not_kept(copy: Callable[[], Any], holders: int, error: str, returned: Any, _: Any) -> None:
+    """A backward that keeps its saved tensor could differentiate through the later history."""
+    if (values := copy()) is not None:
+        with unobserved(), undispatched():
+            own = {address(g) for g in returned if g is not None and share_storage(g, values)}
+            if storage_holders(values) > holders + len(own):
+                raise RuntimeError(error)
 
 
 def _is_held(tensor: Any) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -39,6 +40,13 @@ WRITES = {
     "apply_": lambda flat: flat.apply_(lambda value: value + 1),
     "init": lambda flat: torch.nn.init.normal_(flat),
     "foreach": lambda flat: torch._foreach_add_([flat], 1),
+    "a transform's output": lambda flat: torch.func.vjp(lambda _: flat[:], torch.ones(2))[
+        0
+    ].zero_(),
+    "set_ as an operator": lambda flat: torch.ops.aten.set_.source_Tensor(
+        torch.ones(1), flat
+    ).zero_(),
+    "another process": lambda flat: pickle.loads(ForkingPickler.dumps(flat)).zero_(),
     "an extension's operator": lambda flat: torch.ops.safetorch_tests.fill(flat),
 }
 

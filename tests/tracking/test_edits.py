@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_explained, found, needs_restore, seeded
+from support import assert_explained, found, needs_restore, run_as_script, seeded
 from torch import nn
 
 import safetorch
@@ -11,9 +11,7 @@ PROGRAM = "y = x.tanh()\n{}\n{}\n{}.sum().backward()"
 
 
 def gradient(*parts):
-    names = {"x": torch.randn(2, 2, requires_grad=True), "__name__": "__main__", "__file__": ""}
-    exec(PROGRAM.format(*parts), names)
-    return names["x"].grad
+    return run_as_script(PROGRAM.format(*parts), x=torch.randn(2, 2, requires_grad=True))["x"].grad
 
 
 @needs_restore

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import found, seeded, text_of
+from support import found, run_as_script, seeded, text_of
 
 import safetorch
 
@@ -29,8 +29,7 @@ def gradients(value):
 
 def run(source, side):
     """A program gives its result from main(), or in R."""
-    names = {"__name__": "__main__", "__file__": "program.py"}
-    exec(IMPORTS + re.sub("«(.*?)¦(.*?)»", side, source, flags=re.S), names)
+    names = run_as_script(IMPORTS + re.sub("«(.*?)¦(.*?)»", side, source, flags=re.S))
     return gradients(names["main"]() if "main" in names else names["R"])
 
 
