@@ -7,7 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from support import assert_explained, assert_repaired, bits, found, needs_restore, text_of
+from support import (
+    assert_explained,
+    assert_repaired,
+    bits,
+    found,
+    needs_restore,
+    run_as_script,
+    text_of,
+)
 from torch import nn
 
 import safetorch
@@ -496,8 +504,7 @@ def test_alias_that_a_script_reads_through_globals():
         "h1 = torch.ones(2, requires_grad=True).exp(); h2 = h1; h2 += 1\n"
         "sum(globals()[name].sum() for name in ('h1', 'h2')).backward()"
     )
-    script = {"torch": torch, "__name__": "__main__", "__file__": "script.py"}
-    assert_explained(lambda: exec(source, dict(script)), "overwritten", "seen by `h1`")
+    assert_explained(lambda: run_as_script(source, torch=torch), "overwritten", "seen by `h1`")
 
 
 @needs_restore
