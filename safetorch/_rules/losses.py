@@ -134,7 +134,8 @@ def float_target(op: Operation) -> Finding | None:
         )
     if target.dtype == dtype or not prediction.is_floating_point():
         return None
-    if op.kind is None and not _fails_in_backward(op.row.path, dtype, target.dtype):
+    options = op.get("weight") is not None, op.get("beta") == 0  # each picks another formula
+    if op.kind is None and not _fails_in_backward(op.row.path, dtype, target.dtype, *options):
         return None
     if op.has(Trait.UNIT_TARGET) and (outside := _outside_unit_range(op, "target")):
         return outside
@@ -186,18 +187,21 @@ def check_target(args: Args, kwargs: Kwargs) -> Followup | None:
 
 
 @cache
-def _fails_in_backward(loss: str, prediction: torch.dtype, target: torch.dtype) -> bool:
+def _fails_in_backward(
+    loss: str, prediction: torch.dtype, target: torch.dtype, is_weighted: bool, is_l1: bool
+) -> bool:
     """Which mixtures fail depends on the release of torch, so ask torch, on one number."""
     # Not by its name, which may lead to a wrapper of the user's.
     function = next(one.original for one in guards_by_code.values() if one.row.path == loss)
     function = getattr(function, "__wrapped__", function)  # the swap's original may be patched
     with undispatched(), torch.autocast("cpu", enabled=False):
         ones = [torch.ones(1, dtype=dtype, device="cpu") for dtype in (prediction, target)]
+        options = {"weight": ones[0].clone()} if is_weighted else {"beta": 0.0} if is_l1 else {}
         try:
             # Hooks of our own, or a surrounding checkpoint would count the saved tensors.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-                result = function(ones[0].requires_grad_(), ones[1])
-        except RuntimeError:
+                result = function(ones[0].requires_grad_(), ones[1], **options)
+        except (RuntimeError, TypeError):
             return False  # it fails at once, and is repaired then
         try:
             torch.autograd.grad(result, ones[0])

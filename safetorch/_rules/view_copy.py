@@ -45,17 +45,21 @@ def forbidden_view(op: Operation) -> Finding | None:
     if is_in_sight(own, tests_exact_type):
         why = "not repaired: the code tests a tensor's exact type, and a watched copy is a subclass"
         return Finding(what, fix, [*notes, why])
-    place, made = op.scene.place, []
+    place, made, parents = op.scene.place, [], []
 
     def copy(old: Tensor) -> Tensor:
         made.append(old.clone(memory_format=torch.contiguous_format))
+        if type(old) is copies.WatchedCopy:  # a function's guard is outside __torch_function__
+            parents.append(old.source_link)
         return made[0]
 
     def watched(result: Tensor) -> Any:
         with unobserved():
             result = as_reshaped(made[0], result.shape) if by_shape else result
             copies.hand_on_plain_gradients()
-            return copies.watch(result, copies.Link(source, made[0], place))
+            link = copies.Link(source, made[0], place)
+            link.parent = next(iter(parents), None)
+            return copies.watch(result, link)
 
     change = Change("input", source, copy, "")
     edit = "reshape" if by_shape else ""

@@ -53,6 +53,16 @@ def marks_a_tensor(code: CodeType) -> bool:
     return is_stored or not {"register_hook", "retain_grad", "setattr"}.isdisjoint(code.co_names)
 
 
+def detaches_in_place(code: CodeType) -> bool:
+    return "detach_" in code.co_names
+
+
+def watches_a_gradient(code: CodeType) -> bool:
+    """Which, for a view, a later write changes."""
+    hooks = {"register_hook", "register_prehook", "retain_grad", "get_gradient_edge"}
+    return not hooks.isdisjoint(code.co_names) or bool(calls_in(code, "grad"))
+
+
 def assigns_a_gradient(code: CodeType) -> bool:
     return any(not is_none(value) for value in assigned_to(code, "grad"))
 

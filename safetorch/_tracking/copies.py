@@ -18,7 +18,6 @@ from torch import Tensor
 
 from safetorch._compat import memory
 from safetorch._compat.autograd import (
-    SEES_SAVED_TENSORS,
     has_saved,
     has_users_pack_hook,
     in_backward,
@@ -53,6 +52,7 @@ from safetorch._core.tensors import (
 from safetorch._engine.outcome import settle
 from safetorch._source.inference import is_basic_index
 from safetorch._source.liveness import RESHAPING
+from safetorch._tracking.bounds import outruns
 from safetorch._tracking.heap import held_by
 from safetorch._tracking.journal import is_lent_out
 from safetorch._tracking.meetings import is_taken, note_taken
@@ -125,6 +125,9 @@ class Link:
             return
         if self.parent is not None:
             self.parent.verify(None if part is None else self.source)
+        if part is not None and outruns(self.source):
+            self.refuse("the storage of the tensor it was taken from has been released")
+            return
         # Writes through .data or NumPy move no version counter, so the values are compared too.
         source, copy = self.source, self.copy
         if (
@@ -478,7 +481,7 @@ def _is_rejoined(proxy: Any) -> bool:
 
 
 def _may_be_packed() -> bool:
-    return SEES_SAVED_TENSORS and torch.is_grad_enabled() and has_users_pack_hook()
+    return torch.is_grad_enabled() and has_users_pack_hook()
 
 
 def _is_shared(source: Tensor | None) -> bool:

@@ -13,7 +13,7 @@ from safetorch._core.tensors import Geometry, share_storage, tensors_in
 from safetorch._source.inference import is_basic_index
 from safetorch._tracking.journal import PROMOTES, READS_ITSELF, UNSUPPORTED
 
-_PRODUCTS = ("addmm_", "addbmm_", "baddbmm_", "addmv_", "addr_")
+_READS_AS_IT_WRITES = ("addmm_", "addbmm_", "baddbmm_", "addmv_", "addr_", "masked_scatter_")
 _ARITHMETIC = (
     r"(__i)?(add|sub|mul|(true|floor)?_?div|mod|fmod|remainder|pow|atan2|hypot)[a-z]*__?"
     r"|__i(and|x?or|[lr]shift)__|bitwise_\w+|(copysign|xlogy|gcd|lcm|ldexp|nextafter|clamp\w*|clip)_"
@@ -46,7 +46,7 @@ def meaning_out_of_place(name: str, target: Tensor, operands: Any) -> str:
     others = list(tensors_in(operands))
     if any(other.layout is not torch.strided for other in others):
         return UNSUPPORTED
-    if name in _PRODUCTS and any(one is target for one in others):
+    if name in _READS_AS_IT_WRITES and any(one is target for one in others):
         return READS_ITSELF
     wider = (torch.result_type(target, one) is not target.dtype for one in others)
     return PROMOTES if re.fullmatch(_ARITHMETIC, name) and any(wider) else ""

@@ -39,7 +39,7 @@ PROMOTES = (
     "out of place, the result would have a wider dtype; to keep this one, clone() before the write"
 )
 ROUNDS = "out of place, torch rounds this operation's gradient differently"
-READS_ITSELF = "the product reads the tensor while it overwrites it"
+READS_ITSELF = "the operation reads the tensor while it overwrites it"
 HOOKED = "a view of it has a gradient hook, and the write changes what that is given"
 UNSAVED = "nothing had saved it"
 UNSUPPORTED = "its old values cannot be restored exactly on this tensor or release of torch"
@@ -61,7 +61,7 @@ class Write:
     is_explained = False  # a backward has found all those holders in its graph
     through: Any = None  # the user's expression for the tensor, if a fix can assign to it
     is_entangled = False  # out of place, it would get another layout
-    has_gaps = False  # in its memory, which is one cause of that
+    stands_apart = False  # see `verdicts.would_stand_apart`
     rounds_otherwise = False  # out of place
     is_to_a_part = False  # of a larger tensor
     layouts: dict[int, Geometry] = {}  # of the tensor and its base, by address

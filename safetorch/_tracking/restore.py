@@ -42,7 +42,12 @@ from safetorch._core.tensors import PLAIN, lies_in, share_storage
 from safetorch._engine.outcome import settle
 from safetorch._source.handlers import is_handled
 from safetorch._source.sight import is_in_sight
-from safetorch._source.telltales import marks_a_tensor, may_write_unseen, reaches_a_base
+from safetorch._source.telltales import (
+    detaches_in_place,
+    marks_a_tensor,
+    may_write_unseen,
+    reaches_a_base,
+)
 from safetorch._source.values import Scope
 from safetorch._tracking import fused, graph, history, passes
 from safetorch._tracking.journal import Journal, end_of_backward, journal_of, restorable
@@ -112,6 +117,9 @@ class Restoration:
         if is_custom(item.node):
             has_joined = write.outside_graph and item.tensor.requires_grad
             if _looks_past_its_copy(item) or (has_joined and not reads_just_its_own(item.node)):
+                return False
+            # After the fix, a tensor that was detached before the write would be handed over so.
+            if write.outside_graph and is_in_sight(outwards(caller()), detaches_in_place):
                 return False
             values = copy_with_strides(values)  # it may write to them
             later = graph.roots_of([item.tensor]) or [item.node]  # as torch has it after detach_()

@@ -84,7 +84,9 @@ class Line:
     def note_neighbour(self) -> str:
         """An objection, if an edit has been advised that takes no account of one."""
         is_late, self._own.has_neighbour = self.is_repaired() and not self.has_neighbour(), True
-        return "another view of its memory would be parted from it" * is_late
+        return (
+            "it is a view, and a new tensor would be parted from the rest of its memory" * is_late
+        )
 
     def is_sampled(self) -> bool:
         return self._own.is_sampled or self._of_layer.is_sampled

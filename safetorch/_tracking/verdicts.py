@@ -16,7 +16,7 @@ from safetorch._core.row import Args, Kwargs
 from safetorch._core.tensors import PLAIN, has_gaps, tensors_in
 from safetorch._source.liveness import RESHAPING, augmented_before
 from safetorch._source.sight import is_in_sight
-from safetorch._source.telltales import assigns_a_gradient, reaches_a_base
+from safetorch._source.telltales import assigns_a_gradient, reaches_a_base, watches_a_gradient
 from safetorch._tracking.effects import (
     assigns_itself,
     meaning_out_of_place,
@@ -73,13 +73,24 @@ def judge(name: str, args: Args, kwargs: Kwargs, counts: Any, guard: FrameType) 
 def note_kept(write: Write) -> bool:
     """The same for a write whose holders have been counted. Backward accounts for the graph's."""
     account = write.account
-    neighbour = write.line.note_neighbour() if account.has_neighbour or write.has_gaps else ""
+    neighbour = write.line.note_neighbour() if account.has_neighbour or write.stands_apart else ""
     if not account.searched:
         write.line.note_neighbour()
     write.line.note_unsearched(not account.searched)
     is_crowded = write.outside_graph is not None and not account.searched
     objection = _seen_by(account.reader) or neighbour or CROWDED * is_crowded
     return write.line.note(objection or ("" if account.is_saved else write.line.spend_doubt()))
+
+
+def would_stand_apart(target: Tensor) -> bool:
+    """After the fix it would lose its gaps, or be a base, whose hooks outlast a later write."""
+    root = memory.root_of(target)
+    is_view = root is not target and root.requires_grad and is_grad_enabled()
+    is_watched = is_view and is_in_sight(outwards(caller()), watches_a_gradient)
+    if not (is_watched or has_gaps(target) or has_gaps(root)):
+        return False
+    replaced = assignable(caller(), target)[1]
+    return has_gaps(replaced) or (is_watched and replaced is not root)
 
 
 def _seen_by(reader: str) -> str:
@@ -136,6 +147,5 @@ def _verdict(
         type(t) in PLAIN and (t.dim() or torch.promote_types(t.dtype, target.dtype) is target.dtype)
         for t in tensors_in(operands)
     )
-    is_gapped = has_gaps(target) and has_gaps(assignable(caller(), target)[1])
-    neighbour = line.note_neighbour() if account.has_neighbour or is_gapped else ""
+    neighbour = line.note_neighbour() if account.has_neighbour or would_stand_apart(target) else ""
     return _seen_by(account.reader or held) or neighbour, is_settled and is_alone, last

@@ -31,7 +31,7 @@ _DIFFERS_OUT_OF_PLACE = (
 _SAME_UNDER_AUTOCAST = r"(__i)?(add|sub|mul|(true)?div)__?"
 
 
-def _is_used_earlier(code: CodeType, offset: int, through: Expression, is_private: bool) -> bool:
+def _is_used_earlier(code: CodeType, offset: int, through: Expression) -> bool:
     """As in `x.sin() + x.relu_()`, where a clone before the statement would be saved too."""
     steps = program(code)
     at, text = steps.listing.running(offset), spelling(code, through)
@@ -51,7 +51,7 @@ def _is_used_earlier(code: CodeType, offset: int, through: Expression, is_privat
     slots = {id(stack[-1]): stack[-1] for stack in steps.stacks[start + 1 : at + 1] if stack}
     own.update(map(id, steps.stacks[start + 1]))  # such as the context of a `with`
     earlier = [slot for key, slot in slots.items() if key not in own]
-    has_call = not is_private and any(type(slot) is ast.Call for slot in earlier)
+    has_call = any(type(part) is ast.Call for slot in earlier for part in ast.walk(slot))
     return has_call or any(spelling(code, slot) == text for slot in earlier)
 
 
@@ -89,15 +89,18 @@ def _edit(code: CodeType, offset: int, through: Expression, has_twin: bool) -> s
     others = [*act.operands, *act.keywords.values()][act.callee is None :]
     # An attribute, an item or a global may be read under another name too.
     is_private = type(through) is ast.Name and name in {*code.co_varnames} - {*code.co_cellvars}
-    reads = (ast.Call, ast.Attribute, ast.Subscript)
+    # Any call may write to the tensor under another name, and a clone before it would miss that.
+    reads = (ast.Call,) if is_private else (ast.Call, ast.Attribute, ast.Subscript)
     parts = (part for one in others for part in ast.walk(one))
-    calls = not is_private and any(type(part) in reads or is_opaque(part) for part in parts)
+    calls = any(type(part) in reads or is_opaque(part) for part in parts)
     if calls or any(through.names & one.names for one in others if one is not through):
+        is_to_a_part = act.name == "__setitem__" or type(subject) is ast.Subscript
+        other = "; or collect the parts in a list, and torch.stack them" * is_to_a_part
         return (
             f"work out the new value first, then put {name} = {name}.clone(){scope} just before the"
-            " write; or collect the parts in a list, and torch.stack them"
+            f" write{other or ', or write it out of place' * has_twin}"
         )
-    if _is_used_earlier(code, offset, through, is_private):
+    if _is_used_earlier(code, offset, through):
         return (
             f"give the write a statement of its own, after the other uses of {name} in this one,"
             f" and put {name} = {name}.clone(){scope} just before it"
@@ -110,6 +113,10 @@ def _edit(code: CodeType, offset: int, through: Expression, has_twin: bool) -> s
 
 def copy_for_saver(item: Outdated | None) -> str:
     """The edit that leaves the forward pass exactly as it is."""
+    if item is not None and item.name.startswith("running_"):  # which the call itself updates
+        return "give the norm a .clone() of it, and copy_() that clone back after the call"
+    if item is not None and item.slot is None and not item.address:
+        return "run the in-place step that saved it on a .clone(), and copy_() its result back"
     if item is not None and (item.name.startswith("result") or not item.address):
         return (
             "add .clone() after the operation whose result it is, and for any other that saved it"

@@ -27,7 +27,6 @@ from safetorch._core.tensors import (
     bits,
     bytes_needed,
     has_default_strides,
-    has_gaps,
     is_expanded,
     tensors_in,
 )
@@ -65,7 +64,7 @@ from safetorch._tracking.journal import (
     tally,
 )
 from safetorch._tracking.runs import Line
-from safetorch._tracking.verdicts import judge, note_kept
+from safetorch._tracking.verdicts import judge, note_kept, would_stand_apart
 
 BUDGET = 2**30  # bytes of old values, for the whole process
 SMALL_BUDGET = 2**26  # masks, indices and inputs are kept only while the total is below this
@@ -232,7 +231,7 @@ def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Write | No
     if write.lost not in (PARAMETER, UNTRACKED, UNSAVED):
         write.through, replaced = assignable(caller(), target)
         write.is_to_a_part = target.numel() < root.numel()
-        write.is_entangled = write.has_gaps = has_gaps(replaced)
+        write.is_entangled = write.stands_apart = would_stand_apart(target)
         # Through a write to a view, gradients meet in the base, in its layout and another order.
         write.rounds_otherwise = target.is_complex() or replaced is not root
         # A new tensor may get another stride in a dimension of size 1, and so another format.

@@ -170,3 +170,18 @@ def test_copy_is_saved_without_its_source(patched, tmp_path):
     source = torch.arange(6.0).view(3, 2).t()
     torch.save({"flat": source.view(-1), "other": torch.ones(2)}, tmp_path / "file")
     assert torch.equal(torch.load(tmp_path / "file")["flat"], source.reshape(-1))
+
+
+def test_complex_view_of_a_copy_is_tied_to_the_first_source():
+    source = torch.arange(8.0).view(2, 4).t()
+    pairs = torch.view_as_complex(source.view(2, 4).t())
+    with pytest.raises(safetorch.SafeTorchError, match="wrote to the copy"):
+        pairs.mul_(2)
+
+
+def test_source_whose_storage_is_released_is_not_read():
+    source = torch.ones(300, 400)
+    flat = source.t().view(-1)
+    source.untyped_storage().resize_(0)
+    with pytest.raises(safetorch.SafeTorchError, match="has been released"):
+        flat.sum()

@@ -11,7 +11,9 @@ PROGRAM = "y = x.tanh()\n{}\n{}\n{}.sum().backward()"
 
 
 def gradient(*parts):
-    return run_as_script(PROGRAM.format(*parts), x=torch.randn(2, 2, requires_grad=True))["x"].grad
+    x = torch.randn(2, 2, requires_grad=True)
+    run_as_script(PROGRAM.format(*parts), x=x, nn=nn)
+    return x.grad
 
 
 @needs_restore
@@ -52,6 +54,18 @@ def test_edit_of_a_write(setup, write, result, edit):
             "the same slice of a .clone()",
             "z = y.clone()[:, :1].sin(); y[:, 1:] = z; y = y + part",
         ),
+        (
+            "y = x * 2; skip = y; act = nn.ReLU(True)",
+            "skip.add_(act(y) * 2); y = skip",
+            "the new value first",
+            "z = act(y) * 2; skip = skip.clone(); skip.add_(z); y = skip",
+        ),
+        (
+            "y = x * 2; a, b = y[0], y[1]",
+            "a.sigmoid_(); b.tanh_(); y = a + b",
+            "run the in-place step that saved it on a .clone(), and copy_() its result back",
+            "a.copy_(a.clone().sigmoid_()); b.tanh_(); y = a + b",
+        ),
         ("y = y, 1", "y[0][0] = 0; y = y[0]", "to a clone()", "y = y[0].clone(); y[0] = 0"),
         (
             "y = y[:, 1:]",
@@ -78,6 +92,26 @@ def test_edit_where_a_clone_before_the_write_would_not_do(setup, write, words, f
         repaired = seeded(gradient, setup, write, "y")
     assert words in safetorch.report()[0]["fix"]
     assert repaired == seeded(gradient, setup, fixed, "y")
+
+
+@needs_restore
+def test_edit_keeps_the_update_of_running_statistics():
+    def program(fixed):
+        w, statistics = torch.randn(4, requires_grad=True), torch.ones(2, 4)
+        mean, variance = statistics[0], statistics[1]
+        del statistics
+        given = [one.clone() if fixed else one for one in (mean, variance)]
+        out = nn.functional.batch_norm(torch.randn(3, 4) * w, *given, training=True)
+        if fixed:
+            mean.copy_(given[0])
+        del given
+        mean *= 0.9
+        (out.sin().sum() + (w * mean).sum()).backward()
+        return w.grad
+
+    with safetorch.patch():
+        assert seeded(program, False) == seeded(program, True)
+    assert "copy_() that clone back after the call" in safetorch.report()[0]["fix"]
 
 
 def test_memory_that_processes_share_is_not_restored():

@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import safetorch
+from safetorch._compat.autograd import SEES_SAVED_TENSORS
 from safetorch._compat.memory import KEEPS_OBJECTS
 
 
@@ -160,7 +161,7 @@ def test_fused_step_stops_an_older_graph_beside_a_kept_view(patched, saved, is_h
     optimizer.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation") as caught:
         (later + weight.square().sum()).backward()
-    assert "[stepped-parameter]" in text_of(caught.value)
+    assert "[stepped-parameter]" in text_of(caught.value) or not SEES_SAVED_TENSORS
 
 
 @pytest.mark.skipif(not KEEPS_OBJECTS, reason="this torch cannot tell who holds a view")

@@ -466,6 +466,7 @@ def test_gradient_for_some_weights_that_torch_could_give_is_not_cut_in_silence(g
     assert seeded(program, guarded_nn, lambda: safetorch.off("stale-state")) == expected
 
 
+@needs_restore
 def test_the_swap_leaves_a_state_whose_layer_a_step_may_have_passed_by():
     cell, head, state = safetorch.nn.GRU(2, 2), nn.Linear(2, 1), None
     optimizer = torch.optim.SGD([*cell.parameters(), *head.parameters()])

@@ -9,6 +9,7 @@ import torch
 from support import found, run_as_script, seeded, text_of
 
 import safetorch
+from safetorch._compat.memory import KEEPS_OBJECTS
 
 IMPORTS = """
 import contextlib, copy, functools, gc, threading, numpy as np, torch.utils.checkpoint
@@ -35,6 +36,8 @@ def run(source, side):
 
 @pytest.mark.parametrize("source", PROGRAMS.values(), ids=PROGRAMS)
 def test_equals_its_fix_or_raises(source):
+    if "fused=True" in source and "chunk" in source and not KEEPS_OBJECTS:
+        pytest.skip("this torch cannot tell who holds a view")
     try:
         expected = seeded(run, source, r"\2")
     except (TypeError, RuntimeError, AttributeError):
