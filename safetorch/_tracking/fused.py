@@ -37,7 +37,7 @@ from safetorch._core.row import FAILED, Args, Followup, Kwargs
 from safetorch._core.tensors import live_tensors
 from safetorch._tracking import graph, hidden
 from safetorch._tracking.holders import FROZEN_AT_START
-from safetorch._tracking.journal import journal_of
+from safetorch._tracking.journal import journal_for, journal_of
 from safetorch._tracking.sweep import young_tensors
 
 # In older torch, a view that only a graph holds looks like one that only Python holds.
@@ -75,6 +75,8 @@ def _count(weights: list[Tensor], result: Any) -> None:
             unmoved.pop(address(one), None)
             if viewed.get(storage_address(one)):
                 _note_unmoved(one)
+                # As for a write through .data: no older node may be given these as its old values.
+                journal_for(one.untyped_storage()).lost_at = next_sequence_number()
         memory.count_writes([w for w in weights if not (viewed and storage_address(w) in viewed)])
 
 

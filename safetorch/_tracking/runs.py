@@ -79,11 +79,13 @@ class Line:
         return self._own.objection or self._of_layer.objection or next(others, "")
 
     def has_neighbour(self) -> bool:
-        return self._own.has_neighbour
+        return self._own.has_neighbour or self._of_layer.has_neighbour
 
     def note_neighbour(self) -> str:
         """An objection, if an edit has been advised that takes no account of one."""
-        is_late, self._own.has_neighbour = self.is_repaired() and not self.has_neighbour(), True
+        both = self._own, self._of_layer
+        is_late = any(runs.is_repaired and not runs.has_neighbour for runs in both)
+        self._own.has_neighbour = self._of_layer.has_neighbour = True
         return (
             "it is a view, and a new tensor would be parted from the rest of its memory" * is_late
         )
@@ -131,6 +133,8 @@ class Line:
     def note_repair(self, result: Any) -> None:
         if not self._own.is_repaired:
             _situations.clear()  # from here on, each of its runs is judged
+        if self.has_neighbour() and not self.is_repaired():  # the advice takes account of it
+            self._own.has_neighbour = self._of_layer.has_neighbour = True
         self._own.is_repaired = self._of_layer.is_repaired = True
 
 

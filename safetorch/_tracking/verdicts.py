@@ -85,9 +85,9 @@ def note_kept(write: Write) -> bool:
 def would_stand_apart(target: Tensor) -> bool:
     """After the fix it would lose its gaps, or be a base, whose hooks outlast a later write."""
     root = memory.root_of(target)
-    is_view = root is not target and root.requires_grad and is_grad_enabled()
+    is_view = root is not target and is_grad_enabled()  # the write may join it to a graph
     is_watched = is_view and is_in_sight(outwards(caller()), watches_a_gradient)
-    if not (is_watched or has_gaps(target) or has_gaps(root)):
+    if root is target and not has_gaps(root):  # what is replaced may lie between the two
         return False
     replaced = assignable(caller(), target)[1]
     return has_gaps(replaced) or (is_watched and replaced is not root)
@@ -147,5 +147,7 @@ def _verdict(
         type(t) in PLAIN and (t.dim() or torch.promote_types(t.dtype, target.dtype) is target.dtype)
         for t in tensors_in(operands)
     )
-    neighbour = line.note_neighbour() if account.has_neighbour or would_stand_apart(target) else ""
+    is_parted = account.has_neighbour or would_stand_apart(target)
+    is_settled &= not (is_parted and line.layer)  # the same situation may bring another layer
+    neighbour = line.note_neighbour() if is_parted else ""
     return _seen_by(account.reader or held) or neighbour, is_settled and is_alone, last

@@ -111,13 +111,14 @@ def _edit(code: CodeType, offset: int, through: Expression, has_twin: bool) -> s
     )
 
 
-def copy_for_saver(item: Outdated | None) -> str:
+def copy_for_saver(item: Outdated | None, has_views: bool = False) -> str:
     """The edit that leaves the forward pass exactly as it is."""
     if item is not None and item.name.startswith("running_"):  # which the call itself updates
         return "give the norm a .clone() of it, and copy_() that clone back after the call"
-    if item is not None and item.slot is None and not item.address:
+    is_own_result = item is not None and item.name.startswith("result") and item.version > 0
+    if (is_own_result and has_views) or (item is not None and not item.address):
         return "run the in-place step that saved it on a .clone(), and copy_() its result back"
-    if item is not None and (item.name.startswith("result") or not item.address):
+    if item is not None and item.name.startswith("result"):
         return (
             "add .clone() after the operation whose result it is, and for any other that saved it"
         )
@@ -148,7 +149,8 @@ def finding_for(item: Outdated | None, write: Write, repair: Repair | None = Non
         has_twin &= not write.is_autocast or bool(re.fullmatch(_SAME_UNDER_AUTOCAST, write.name))
         fix = _edit(code, offset, write.through, has_twin)
     if repair and (write.is_entangled or write.line.has_neighbour()):
-        fix = f"{copy_for_saver(item)}; or, if no other view or later step needs its memory, {fix}"
+        copy = copy_for_saver(item, has_views=True)
+        fix = f"{copy}; or, if no other view or later step needs its memory, {fix}"
         repair = repair._replace(edit="")
     elif write.rounds_otherwise and repair:
         fix = (

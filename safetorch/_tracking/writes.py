@@ -228,7 +228,9 @@ def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Write | No
                 _keep(journal, write, target, args, kwargs)
             except torch.cuda.OutOfMemoryError:
                 write.lost = OVER_BUDGET
-    if write.lost not in (PARAMETER, UNTRACKED, UNSAVED):
+    if write.lost == UNSAVED:  # `note_kept` judges this run too
+        write.stands_apart = would_stand_apart(target)
+    elif write.lost not in (PARAMETER, UNTRACKED):
         write.through, replaced = assignable(caller(), target)
         write.is_to_a_part = target.numel() < root.numel()
         write.is_entangled = write.stands_apart = would_stand_apart(target)

@@ -66,6 +66,12 @@ def test_edit_of_a_write(setup, write, result, edit):
             "run the in-place step that saved it on a .clone(), and copy_() its result back",
             "a.copy_(a.clone().sigmoid_()); b.tanh_(); y = a + b",
         ),
+        (
+            "y = x * 2; a, b = y[0], y[1]",
+            "y.relu_(); a += 1; y = a + b",
+            "run the in-place step that saved it on a .clone(), and copy_() its result back",
+            "y.copy_(y.clone().relu_()); a += 1; y = a + b",
+        ),
         ("y = y, 1", "y[0][0] = 0; y = y[0]", "to a clone()", "y = y[0].clone(); y[0] = 0"),
         (
             "y = y[:, 1:]",
