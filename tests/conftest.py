@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def clean_slate():
     torch.manual_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # compile turns it off
     safetorch.set_mode("repair")
     safetorch.report(clear=True)
     yield

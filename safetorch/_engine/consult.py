@@ -5,10 +5,12 @@ import traceback
 from collections.abc import Iterable
 from functools import lru_cache
 
-from safetorch._compat.memory import is_stand_in, unobserved
+from torch import Tensor
+
+from safetorch._compat.memory import is_stand_in, unobserved, version
 from safetorch._compat.tracing import is_tracing
 from safetorch._core.failures import own_failure
-from safetorch._core.finding import Finding, explanations
+from safetorch._core.finding import Finding, Repair, explanations
 from safetorch._core.operation import Operation
 from safetorch._core.place import MACHINERY, owners
 from safetorch._core.row import Args, Kwargs, Rule, Trait
@@ -40,7 +42,9 @@ def diagnose(op: Operation, rules: Iterable[Rule]) -> tuple[Rule, Finding] | Non
         if op.kind is None or (rule.errors and _selects(rule.errors, op.message)):
             finding = rule.diagnose(op)
             if finding is not None:
-                return rule, finding if finding.repair else with_context(rule.name, op, finding)
+                if finding.repair is None:
+                    return rule, with_context(rule.name, op, finding)
+                return rule, _in_the_repairs_order(op, finding, finding.repair)
     return None
 
 
@@ -71,6 +75,16 @@ def _consult(call: Call, rules: Iterable[Rule], error: Exception | None) -> Outc
             return None
         found = diagnose(op, rules)
         return found and settle(found[0].name, found[1], op.scene.place, error, call)
+
+
+def _in_the_repairs_order(op: Operation, finding: Finding, repair: Repair) -> Finding:
+    """Put in place, the fix would copy an operand before the line's later parts have run."""
+    changes = repair.changes if repair.converts and not repair.finish else ()
+    written = (one.old for one in changes if isinstance(one.old, Tensor) and version(one.old))
+    if not any(map(op.scene.may_write_after, written)):
+        return finding
+    fix = f"move the line's other calls above it, in case they write to it; then {finding.fix}"
+    return finding._replace(fix=fix, repair=repair._replace(is_more_than_changes=True))
 
 
 def _rules_for(call: Call, error: Exception) -> Iterable[Rule]:

@@ -166,7 +166,9 @@ def _works_on_its_arguments(frame: FrameType) -> bool:
     """Such as jacrev, an fx graph, or a checkpoint, which would cast the tensor again later."""
     module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_qualname
     hands_on = re.fullmatch(_HANDING_ON, module) or module.split(".")[0] in sys.stdlib_module_names
-    return not hands_on or name.startswith(_REUSING)
+    # Given options, it has picked its algorithm by the target's dtype.
+    has_picked = name == "linear_cross_entropy" and variables(frame).get("options") is not None
+    return not hands_on or name.startswith(_REUSING) or has_picked
 
 
 def _only_reshapes(layer: Any) -> bool:

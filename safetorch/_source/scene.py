@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice, takewhile
-from types import FrameType, MethodType
+from types import BuiltinFunctionType, FrameType, MethodType
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from safetorch._compat.memory import has_own_memory
 from safetorch._core.operand import Aspect, Operand, Origin, Unknown
 from safetorch._core.place import MACHINERY, Place, outwards, owners, place_among, printable
 from safetorch._core.row import Args, Kwargs
-from safetorch._core.tensors import MOST_READ, bytes_needed, lies_in, plain
+from safetorch._core.tensors import MOST_READ, bytes_needed, lies_in, plain, tensors_in
 from safetorch._source.expressions import (
     Act,
     Expression,
@@ -326,6 +326,22 @@ class Scene:
             type(other) is Unknown or any(lies_in(other, storage) for storage in storages)
             for other in map(scope.__getitem__, nodes)
         )
+
+    def may_write_after(self, tensor: Tensor) -> bool:
+        """Does the line, once it has got this operand, make a call that may write to a tensor?"""
+        scope, nodes = self._front[0], self._nodes
+        if self._act.name == "__setitem__":  # the value is worked out first
+            target, index, value = self._act.operands
+            nodes = [value, target, index]
+        holds = (any(plain(one) is tensor for one in tensors_in(scope[node])) for node in nodes)
+        first = next((at for at, found in enumerate(holds) if found), len(nodes))
+        for call in (one for node in nodes[first + 1 :] for one in ast.walk(node)):
+            if type(call) is ast.Call:
+                callee = scope[call.func]
+                is_known = type(callee) in (Method, BuiltinFunctionType) or torch_name(callee)
+                if not is_known or re.search(r"_\(|\b(out|inplace)=", self._text(call)):
+                    return True
+        return False
 
     def discards_result(self) -> bool:
         _, steps, at = self._front

@@ -45,6 +45,7 @@ class Mark:
     since: int  # its nodes have this sequence number or a higher one
     tick: int
     weights: tuple[int, ...]  # their versions, or ACROSS
+    met: dict[int, int]  # the versions of the weights that the call itself had, by id
     opaque = False  # its nodes cannot be probed without running someone's hooks
     after: tuple[Mark, ...] = ()  # the live marks that it continues
     holds: tuple[autograd.Node, ...] = ()  # its arguments' nodes: see graph._SAFE_DEPTH
@@ -135,6 +136,15 @@ def weight_versions(layer: Any) -> tuple[int, ...]:
     return tuple([0 if one is None else raw_version(one) for one in own_parameters(layer).values()])
 
 
+def _versions_by_id(layer: Any) -> dict[int, int]:
+    return {id(one): raw_version(one) for one in own_parameters(layer).values() if one is not None}
+
+
+def is_written_since(mark: Mark, layer: Any) -> bool:
+    """Other weights in their place, as under functional_call, are no sign of a step."""
+    return any(mark.met.get(key, now) != now for key, now in _versions_by_id(layer).items())
+
+
 def gradient_of(layer: Any) -> tuple[Any, ...]:
     """Something that changes when a backward adds to this layer's gradients."""
     for weight in own_parameters(layer).values():
@@ -183,6 +193,7 @@ def check(stale: Rule, args: Args, kwargs: Kwargs) -> Followup | None:
             mark.after += (live,)
             weights = weights or live.weights
     mark.weights = weight_versions(layer) if weights is None else weights
+    mark.met = mark.after[0].met if is_unrolled else _versions_by_id(layer)
     mark.gradient = mark.after[0].gradient if is_unrolled else gradient_of(layer)
     for live in () if is_unrolled else mark.after:
         if live.is_frozen or live.gradient != mark.gradient or live.has_had_a_backward():

@@ -24,6 +24,7 @@ from safetorch._tracking.marks import (
     is_frozen,
     is_stepped_since,
     is_wanted,
+    is_written_since,
     may_span_steps,
     weight_versions,
 )
@@ -122,7 +123,7 @@ def _only_looked_ahead(earlier: Mark, values: Iterable[Any]) -> bool:
 
 def _has_trained(mark: Mark, layer: Any) -> bool:
     """Was it a training step that spent this mark, and not a look at a gradient?"""
-    if mark.weights != weight_versions(layer):
+    if is_written_since(mark, layer):
         return True
     if PATCH.on and clock.partial_at <= mark.tick < clock.whole_at:
         return True

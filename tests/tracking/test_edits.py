@@ -120,6 +120,26 @@ def test_edit_keeps_the_update_of_running_statistics():
     assert "copy_() that clone back after the call" in safetorch.report()[0]["fix"]
 
 
+def test_cast_of_an_operand_that_a_later_call_writes():
+    def program(fixed):
+        memory, reading = torch.zeros(2, 2), torch.ones(1, 2).double()
+
+        def advance():
+            reading.add_(1)
+            return torch.tensor([0])
+
+        if fixed:
+            row = advance()
+            memory[row] = reading.float()
+        else:
+            memory[advance()] = reading
+        return memory
+
+    with safetorch.patch():
+        assert seeded(program, False) == seeded(program, True)
+    assert safetorch.report()[0]["fix"].startswith("move the line's other calls above it")
+
+
 def test_memory_that_processes_share_is_not_restored():
     def program():
         x = torch.ones(2).share_memory_()
