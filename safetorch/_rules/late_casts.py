@@ -134,6 +134,9 @@ def too_late(op: Operation, way: Way, tensor: Tensor, dtype: torch.dtype) -> str
         return ""
     if way.earlier and any(one is not None and _is_loose(one) for one in (tensor, *alike)):
         return "cast here, it would get another layout, on which torch rounds otherwise"
+    draws = any(type(one) is nn.Dropout and one.training and one.p for one in way.earlier)
+    if draws and any(one is None for one in alike):  # a mask is drawn in memory's order
+        return "a dropout before this layer may draw another mask for the cast input"
     computing = [one for one in way.earlier if not _only_moves_values(one, tensor, dtype)]
     is_unwritten = not tensor.is_inference() and raw_version(tensor) == 0
     is_alias = is_unwritten and any(_is_alias(one, tensor) for one in alike)

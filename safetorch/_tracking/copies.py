@@ -7,7 +7,6 @@ this file. Once nothing else can reach the source, a last proxy becomes the plai
 
 import sys
 from collections.abc import Callable
-from copy import deepcopy
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
@@ -28,13 +27,7 @@ from safetorch._compat.autograd import (
     sequence_number,
 )
 from safetorch._compat.bytecode import variables
-from safetorch._compat.layers import (
-    being_saved,
-    chooses_fast_path,
-    is_being_sent,
-    is_collating,
-    parameters_in,
-)
+from safetorch._compat.layers import being_saved, chooses_fast_path, parameters_in
 from safetorch._compat.lookup import is_operator
 from safetorch._compat.tracing import is_tracing, with_dropped_arguments
 from safetorch._core.finding import Finding
@@ -53,6 +46,7 @@ from safetorch._engine.outcome import settle
 from safetorch._source.inference import is_basic_index
 from safetorch._source.liveness import RESHAPING
 from safetorch._tracking.bounds import outruns
+from safetorch._tracking.escapes import hands_out_memory
 from safetorch._tracking.heap import held_by
 from safetorch._tracking.journal import is_lent_out
 from safetorch._tracking.meetings import is_taken, note_taken
@@ -84,18 +78,6 @@ _ONLY_VIEWS = {
 }
 _CLOSES_FAST_PATH = "an attention layer in eval mode would compute otherwise on a watched copy"
 _ASKS_GRADIENT = {"register_hook", "retain_grad", "grad", "backward"}
-_HANDS_OUT_MEMORY = {
-    "numpy",
-    "__array__",
-    "__dlpack__",
-    "untyped_storage",
-    "storage",
-    "data_ptr",
-    "const_data_ptr",
-    "set_",
-    "share_memory_",
-    "__set__",
-}
 
 
 class _Token:
@@ -424,21 +406,10 @@ for _pair in ("lt gt", "gt lt", "le ge", "ge le", "eq eq", "ne ne"):
 
 def _before(func: Any, name: str, args: Any, proxies: list[Any]) -> list[tuple[Any, int]]:
     """Those that must still be watched, each with its version."""
-    # A collective moves no version counter, and may write after it has returned.
-    escapes = "distributed" in (getattr(func, "__module__", "") or "")
-    escapes |= name.partition(".")[0] in _HANDS_OUT_MEMORY  # an operator is set_.source_Tensor
-    if name == "__deepcopy__":  # as part of what may hold its source too
-        escapes = (
-            bool(args[1]) or sum(f.f_code is deepcopy.__code__ for f in outwards(caller())) > 1
-        )
-    escapes |= name == "__reduce_ex__" and (
-        _is_shared(proxies[0].source_link.source) or is_being_sent(outwards(caller()))
-    )
+    escapes = hands_out_memory(func, name, args, proxies[0].source_link.source)
     if name == "__reduce_ex__" and _is_saved_with_its_source(proxies[0].source_link):
         proxies[0].source_link.refuse("it is saved with the original, and the two would load apart")
-    escapes &= not (name == "untyped_storage" and is_collating(caller()))
     attribute = getattr(getattr(func, "__self__", None), "__name__", "")
-    escapes &= attribute != "requires_grad"
     if attribute == "grad_fn" and _is_rejoined(proxies[0]):
         proxies[0].source_link.refuse("its grad_fn is not the custom Function's that made it")
     # Attention's fast path is closed to a tensor subclass, and the other fills padding differently.
@@ -482,11 +453,6 @@ def _is_rejoined(proxy: Any) -> bool:
 
 def _may_be_packed() -> bool:
     return torch.is_grad_enabled() and has_users_pack_hook()
-
-
-def _is_shared(source: Tensor | None) -> bool:
-    """Would another process get this very memory, and not a pickled copy?"""
-    return source is not None and source.is_cpu and source.is_shared()
 
 
 def _is_saved_with_its_source(link: Link) -> bool:

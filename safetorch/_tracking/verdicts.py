@@ -83,10 +83,13 @@ def note_kept(write: Write) -> bool:
 
 
 def would_stand_apart(target: Tensor) -> bool:
-    """After the fix it would lose its gaps, or be a base, whose hooks outlast a later write."""
+    """The fix would take the memory around it, or make it a base, whose hooks outlast a write."""
     root = memory.root_of(target)
     is_view = root is not target and is_grad_enabled()  # the write may join it to a graph
     is_watched = is_view and is_in_sight(outwards(caller()), watches_a_gradient)
+    is_part = root.nbytes < root.untyped_storage().nbytes()  # as a slice's detach() is
+    if is_part and is_in_sight(outwards(caller()), reaches_a_base):
+        return True
     if root is target and not has_gaps(root):  # what is replaced may lie between the two
         return False
     replaced = assignable(caller(), target)[1]

@@ -5,6 +5,7 @@ import re
 from inspect import CO_OPTIMIZED
 from types import CodeType
 
+from safetorch._compat.autograd import is_custom
 from safetorch._compat.bytecode import by_identity
 from safetorch._core.finding import Finding, Repair
 from safetorch._core.tensors import has_gaps, shape
@@ -111,20 +112,22 @@ def _edit(code: CodeType, offset: int, through: Expression, has_twin: bool) -> s
     )
 
 
-def copy_for_saver(item: Outdated | None, has_views: bool = False) -> str:
+def copy_for_saver(item: Outdated | None) -> str:
     """The edit that leaves the forward pass exactly as it is."""
-    if item is not None and item.name.startswith("running_"):  # which the call itself updates
+    each = "give each operation that saved it a .clone() (of its result, if it saved that)"
+    if item is None:
+        return each
+    if item.name.startswith("running_"):  # which the call itself updates
         return "give the norm a .clone() of it, and copy_() that clone back after the call"
-    is_own_result = item is not None and item.name.startswith("result") and item.version > 0
-    if (is_own_result and has_views) or (item is not None and not item.address):
+    if not item.address or (item.name.startswith("result") and item.version):
         return "run the in-place step that saved it on a .clone(), and copy_() its result back"
-    if item is not None and item.name.startswith("result"):
+    if item.name.startswith("result"):
         return (
             "add .clone() after the operation whose result it is, and for any other that saved it"
         )
-    if item is not None and has_gaps(item.tensor):  # its own clone would be dense
+    if has_gaps(item.tensor):  # its own clone would be dense
         return "give each operation that saved it the same slice of a .clone() of the whole tensor"
-    return "give each operation that saved it a .clone() (of its result, if it saved that)"
+    return each + ", and go on with the original if one hands that back" * is_custom(item.node)
 
 
 def finding_for(item: Outdated | None, write: Write, repair: Repair | None = None) -> Finding:
@@ -149,8 +152,7 @@ def finding_for(item: Outdated | None, write: Write, repair: Repair | None = Non
         has_twin &= not write.is_autocast or bool(re.fullmatch(_SAME_UNDER_AUTOCAST, write.name))
         fix = _edit(code, offset, write.through, has_twin)
     if repair and (write.is_entangled or write.line.has_neighbour()):
-        copy = copy_for_saver(item, has_views=True)
-        fix = f"{copy}; or, if no other view or later step needs its memory, {fix}"
+        fix = f"{copy_for_saver(item)}; or, if no other view or later step needs its memory, {fix}"
         repair = repair._replace(edit="")
     elif write.rounds_otherwise and repair:
         fix = (
@@ -159,7 +161,7 @@ def finding_for(item: Outdated | None, write: Write, repair: Repair | None = Non
         )
     if type(write.through) is ast.Name and is_argument(code, offset, write.through.id, False):
         notes.append(
-            f"`{write.through.id}` is an argument: if another caller relies on this write,"
+            f"`{write.through.id}` is an argument: if another caller relies on a write to it,"
             f" {copy_for_saver(item)} instead"
         )
     elif write.line.is_sampled():

@@ -72,6 +72,18 @@ def test_edit_of_a_write(setup, write, result, edit):
             "run the in-place step that saved it on a .clone(), and copy_() its result back",
             "y.copy_(y.clone().relu_()); a += 1; y = a + b",
         ),
+        (
+            "y = x * 2; flat = y.view(4)",
+            "y = y.relu_(); flat += 1; y = flat",
+            "run the in-place step that saved it on a .clone(), and copy_() its result back",
+            "y = y.copy_(y.clone().relu_()); flat += 1; y = flat",
+        ),
+        (
+            "y = (y * 2)[1].detach(); z = x * y",
+            "y += 1; y = z + x * y.as_strided((2,), (1,), 0)",
+            "give each operation that saved it a .clone()",
+            "z = x * y.clone(); y += 1; y = z + x * y.as_strided((2,), (1,), 0)",
+        ),
         ("y = y, 1", "y[0][0] = 0; y = y[0]", "to a clone()", "y = y[0].clone(); y[0] = 0"),
         (
             "y = y[:, 1:]",

@@ -1,0 +1,35 @@
+"""The calls that would hand the memory of a view's copy to something that is not watched."""
+
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor
+
+from safetorch._compat.layers import is_being_sent, is_collating
+from safetorch._core.place import caller, outwards
+
+_HANDS_OUT_MEMORY = {
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "storage",
+    "data_ptr",
+    "const_data_ptr",
+    "set_",
+    "share_memory_",
+}
+
+
+def hands_out_memory(func: Any, name: str, args: Any, source: Tensor | None) -> bool:
+    if name == "__deepcopy__":  # as part of what may hold its source too
+        return bool(args[1]) or sum(f.f_code is deepcopy.__code__ for f in outwards(caller())) > 1
+    if name == "__reduce_ex__":  # another process would get this very memory, and no pickled copy
+        is_shared = source is not None and source.is_cpu and source.is_shared()
+        return is_shared or is_being_sent(outwards(caller()))
+    if name == "__set__":
+        return getattr(func.__self__, "__name__", "") != "requires_grad"
+    if name == "untyped_storage":
+        return not is_collating(caller())
+    # A collective moves no version counter, and may write after it has returned.
+    is_collective = "distributed" in (getattr(func, "__module__", "") or "")
+    return is_collective or name.partition(".")[0] in _HANDS_OUT_MEMORY  # as set_.source_Tensor
