@@ -1,5 +1,6 @@
 """The time of a note, and of watching for --diff: python benchmarks/other_costs.py"""
 
+import gc
 import statistics
 import time
 
@@ -32,6 +33,7 @@ def note_seconds(fault):
     try:
         fault()
     except (RuntimeError, IndexError):
+        gc.collect()  # or a full collection may fall into one note
         start = time.perf_counter()
         assert safetorch.explain()
         return time.perf_counter() - start

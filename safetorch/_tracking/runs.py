@@ -50,7 +50,7 @@ class Line:
     """The source of a write. The fix for a layer with inplace=True changes all its calls too."""
 
     def __init__(self, writer: FrameType) -> None:
-        self.place, self.layer, self._of_layer = user_place(writer), "", _Runs()
+        self.place, self.layer, of_layer = user_place(writer), "", None
         own, self.is_statement = self.place.library or self.place, False
         self.is_function = False  # such as F.relu, with no layer around it
         if writer.f_globals is vars(torch.nn.functional) and "inplace" in writer.f_code.co_varnames:
@@ -61,7 +61,7 @@ class Line:
             if outer := next((f for f in inside if f.f_code.co_name == "forward"), None):
                 self.layer = outer.f_code.co_qualname.removesuffix(".forward")
                 self.is_function = False
-                self._of_layer = _known.note(variables(outer)["self"], self._of_layer)
+                of_layer = _known.note(variables(outer)["self"], _Runs())
                 # In a checkpoint's recomputation, the user's line may be the backward.
                 self.is_statement = not in_backward() and bool(
                     written_through(own.code, own.offset, False)
@@ -71,6 +71,7 @@ class Line:
         steps, offset = listing(own.code), augmented_before(own.code, own.offset) or own.offset
         key = steps.steps[steps.running(offset)].span, "" if self.is_function else self.layer
         self._own: _Runs = _known.note(own.code, defaultdict(_Runs))[key]
+        self._of_layer: _Runs = of_layer or self._own
         self._is_torchs = not self.layer and owners[writer.f_code.co_filename] is MACHINERY
 
     @property

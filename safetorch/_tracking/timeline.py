@@ -141,10 +141,9 @@ class Timeline:
             self._position[version] = len(self.writes)
             self.writes.append(write)
             self._only_for.append(only_for)
-            named = write.account.named
-            self._always_named.append(
-                self._always_named[-1] & named if self._always_named else named
-            )
+            named = self._always_named[-1] if self._always_named else write.account.named
+            is_same = named <= write.account.named  # then one set serves, as for a long loop
+            self._always_named.append(named if is_same else named & write.account.named)
         else:
             self.obstacle = _INEXACT
         self._reshapes = [(at, w) for at, w in enumerate(self.writes) if w.reshaped is not None]
