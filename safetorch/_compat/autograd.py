@@ -206,7 +206,8 @@ def reads_just_its_own(node: Any) -> bool:
         for one in outer
     )
     is_plain = not code.co_exceptiontable and CodeType not in map(type, code.co_consts)
-    is_plain &= "requires_grad" not in code.co_names  # which is the tensor's present one
+    # These are the tensor's present ones.
+    is_plain &= {"requires_grad", "is_leaf", "grad_fn", "retains_grad"}.isdisjoint(code.co_names)
     straight = takewhile(lambda step: step.target is None, listing(code).steps)
     return is_closed and is_plain and any(step.value == "saved_tensors" for step in straight)
 

@@ -75,6 +75,10 @@ def has_global_hooks() -> bool:
     return bool(hooks.get("_global_forward_hooks") or hooks.get("_global_forward_pre_hooks"))
 
 
+def has_buffer_hooks() -> bool:
+    return bool(vars(nn.modules.module).get("_global_buffer_registration_hooks"))
+
+
 def is_torchs_own(layer: nn.Module) -> bool:
     """Is it one of torch's layers, with its forward not wrapped on the class or on the instance?"""
     steps = (getattr(type(layer), name) for name in ("__call__", CALL_WITH_HOOKS, "forward"))

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from safetorch._compat.bytecode import Step, variables
 from safetorch._compat.disguise import StandIn, unwrapped
-from safetorch._compat.layers import children, members
+from safetorch._compat.layers import REGISTRIES, children, has_buffer_hooks, members
 from safetorch._compat.memory import unobserved
 from safetorch._core.operand import Unknown, device_of
 from safetorch._core.row import Args, Kwargs
@@ -57,10 +57,18 @@ def is_immutable(container: Any) -> bool:
 
 
 def has_setter(container: Any, attribute: str = "") -> bool:
-    """Would an assignment to one of its attributes or items run code that is not torch's?"""
+    """Would an assignment to one of its attributes or items run code that is not torch's?
+
+    One to a layer's parameter counts too, since torch refuses most of those.
+    """
     kind = type(container)
     descriptor = type(inspect.getattr_static(kind, attribute, None))
-    names = ((kind, "__setattr__"), (kind, "__setitem__"), (descriptor, "__set__"))
+    names: Any = ((kind, "__setattr__"), (kind, "__setitem__"), (descriptor, "__set__"))
+    if attribute and is_a(container, nn.Module):
+        weights, buffers = (vars(container).get(name, ()) for name in REGISTRIES[:2])
+        if attribute in weights or (attribute in buffers and has_buffer_hooks()):
+            return True
+        names += ((kind, "register_buffer"),) * (attribute in buffers)
     setters = (inspect.getattr_static(owner, name, None) for owner, name in names)
     is_own = (type(one) is FunctionType and not torch_name(one) for one in setters)
     return any(is_own) and not is_immutable(container)

@@ -46,7 +46,7 @@ from safetorch._engine.outcome import settle
 from safetorch._source.inference import is_basic_index
 from safetorch._source.liveness import RESHAPING
 from safetorch._tracking.bounds import outruns
-from safetorch._tracking.escapes import hands_out_memory
+from safetorch._tracking.escapes import hands_out_memory, is_only_compared
 from safetorch._tracking.heap import held_by
 from safetorch._tracking.journal import is_lent_out
 from safetorch._tracking.meetings import is_taken, note_taken
@@ -406,6 +406,8 @@ for _pair in ("lt gt", "gt lt", "le ge", "ge le", "eq eq", "ne ne"):
 
 def _before(func: Any, name: str, args: Any, proxies: list[Any]) -> list[tuple[Any, int]]:
     """Those that must still be watched, each with its version."""
+    if name == "__array__" and is_only_compared():
+        return []
     escapes = hands_out_memory(func, name, args, proxies[0].source_link.source)
     if name == "__reduce_ex__" and _is_saved_with_its_source(proxies[0].source_link):
         proxies[0].source_link.refuse("it is saved with the original, and the two would load apart")

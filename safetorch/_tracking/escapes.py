@@ -20,6 +20,14 @@ _HANDS_OUT_MEMORY = {
 }
 
 
+def is_only_compared() -> bool:
+    """Two of NumPy's functions keep no array, and would turn a refusal into a plain False."""
+    callers = ((str(f.f_globals.get("__name__")), f.f_code.co_name) for f in outwards(caller()))
+    outer = (one for one in callers if not one[0].startswith(("torch.", "safetorch.")))
+    module, name = next(outer, ("", ""))
+    return module.startswith("numpy.") and name in ("array_equal", "array_equiv")
+
+
 def hands_out_memory(func: Any, name: str, args: Any, source: Tensor | None) -> bool:
     if name == "__deepcopy__":  # as part of what may hold its source too
         return bool(args[1]) or sum(f.f_code is deepcopy.__code__ for f in outwards(caller())) > 1

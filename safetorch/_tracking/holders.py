@@ -163,6 +163,7 @@ def assignable(writer: FrameType, target: Tensor) -> tuple[Expression, Tensor]:
     if node is None and type(owner) is ast.Name and scope[owner] is target:
         node = owner
     is_item = type(node) in (ast.Attribute, ast.Subscript) and takes_items(scope[node.value])
+    is_item = is_item and not has_setter(scope[node.value], getattr(node, "attr", ""))
     return node if is_item or type(node) is ast.Name else None, scope[node] if node else target
 
 

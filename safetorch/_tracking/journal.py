@@ -41,6 +41,8 @@ PROMOTES = (
 ROUNDS = "out of place, torch rounds this operation's gradient differently"
 READS_ITSELF = "the operation reads the tensor while it overwrites it"
 HOOKED = "a view of it has a gradient hook, and the write changes what that is given"
+HALF_DONE = "a write to it failed, perhaps half way"
+REFLECTS = "out of place, Python would ask the operand's own class for the result"
 UNSAVED = "nothing had saved it"
 UNSUPPORTED = "its old values cannot be restored exactly on this tensor or release of torch"
 
@@ -63,7 +65,7 @@ class Write:
     is_entangled = False  # out of place, it would get another layout
     stands_apart = False  # see `verdicts.would_stand_apart`
     rounds_otherwise = False  # out of place
-    is_to_a_part = False  # of a larger tensor
+    is_to_a_part = False  # of a larger tensor, or to one in another order
     layouts: dict[int, Geometry] = {}  # of the tensor and its base, by address
     lost = ""  # why it cannot be undone
     cost = 0

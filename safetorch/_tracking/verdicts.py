@@ -26,6 +26,7 @@ from safetorch._tracking.effects import (
 from safetorch._tracking.holders import account_for, assignable, holding_calls
 from safetorch._tracking.journal import (
     PROMOTES,
+    REFLECTS,
     RESTORES,
     STORAGE_KEPT,
     UNSUPPORTED,
@@ -38,6 +39,7 @@ from safetorch._tracking.sweep import Sweep
 
 _OTHER_MEANINGS = {
     PROMOTES: "the result would have a wider dtype out of place",
+    REFLECTS: REFLECTS,
     UNSUPPORTED: "with a sparse operand, the result may be sparse out of place",
 }
 

@@ -20,7 +20,7 @@ from safetorch._compat.tracing import is_capturing, is_tracing
 from safetorch._core.failures import is_device_error
 from safetorch._core.modes import mode_for
 from safetorch._core.place import caller
-from safetorch._core.row import Args, Check, Followup, Kwargs, Rule
+from safetorch._core.row import FAILED, Args, Check, Followup, Kwargs, Rule
 from safetorch._core.tensors import (
     PLAIN,
     Geometry,
@@ -41,6 +41,7 @@ from safetorch._tracking.effects import (
 from safetorch._tracking.history import OPTIMIZERS, clock
 from safetorch._tracking.holders import account_for, assignable
 from safetorch._tracking.journal import (
+    HALF_DONE,
     HOOKED,
     OTHER_READER,
     OVER_BUDGET,
@@ -228,11 +229,14 @@ def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Write | No
                 _keep(journal, write, target, args, kwargs)
             except torch.cuda.OutOfMemoryError:
                 write.lost = OVER_BUDGET
+            except IndexError:  # torch may write some elements before it meets that index
+                write.lost = HALF_DONE
     if write.lost == UNSAVED:  # `note_kept` judges this run too
         write.stands_apart = would_stand_apart(target)
     elif write.lost not in (PARAMETER, UNTRACKED):
         write.through, replaced = assignable(caller(), target)
-        write.is_to_a_part = target.numel() < root.numel()
+        is_turned = target is not root and not target.is_contiguous()
+        write.is_to_a_part = target.numel() < root.numel() or is_turned
         write.is_entangled = write.stands_apart = would_stand_apart(target)
         # Through a write to a view, gradients meet in the base, in its layout and another order.
         write.rounds_otherwise = target.is_complex() or replaced is not root
@@ -292,11 +296,21 @@ def _keep(journal: Journal, write: Write, target: Tensor, args: Args, kwargs: Kw
         journal.drift = differs.any() | journal.drift
 
 
+def _may_have_begun(write: Write, target: Tensor) -> bool:
+    """A write that fails half way has changed values, and no version."""
+    if write.old is None:
+        return bool(write.lost)
+    with memory.undispatched():
+        return not torch.equal(bits(write.old), bits(write.part_of(target.untyped_storage())))
+
+
 def _commit(journal: Journal, write: Write, target: Tensor, result: Any) -> None:
     write.after = memory.raw_version(target)
     with tally.lock:
         last = journal.undoable[-1] if journal.undoable else None
-        if write.after == write.before:
+        is_half_done = result is FAILED and _may_have_begun(write, target)
+        write.lost = write.lost or HALF_DONE * is_half_done
+        if write.after == write.before and not is_half_done:
             journal.drop_values(0)  # nothing was written, and a new shadow goes again
         elif write.lost:
             journal.drop_values(why=write.lost)

@@ -152,6 +152,18 @@ def test_cast_of_an_operand_that_a_later_call_writes():
     assert safetorch.report()[0]["fix"].startswith("move the line's other calls above it")
 
 
+@needs_restore
+def test_no_assignment_is_advised_to_a_layers_parameter():
+    def program():
+        layer = nn.Module()
+        layer._parameters["w"] = torch.ones(2, requires_grad=True) * 2
+        saver = layer.w.sin()
+        layer.w.sub_(1)
+        saver.sum().backward()
+
+    assert_explained(program, "overwritten", "write to a clone() that is used from there on")
+
+
 def test_memory_that_processes_share_is_not_restored():
     def program():
         x = torch.ones(2).share_memory_()
