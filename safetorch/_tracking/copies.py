@@ -265,7 +265,8 @@ def _keep_in_step(proxy: Any) -> None:
         link.is_forked |= is_late or has_saved(node)
         _follow_node(proxy)
     elif proxy.requires_grad and not proxy.outline[1]:
-        if in_custom_forward() or memory.use_count(proxy) > 1 or proxy.grad is not None:
+        has_gradient = node is None and proxy.grad is not None  # of a non-leaf, torch would warn
+        if in_custom_forward() or memory.use_count(proxy) > 1 or has_gradient:
             link.refuse("it was made a leaf and given to a custom Function or a checkpoint")
         if node is None:  # Variable(copy, requires_grad=True)
             proxy.behind.requires_grad_()
