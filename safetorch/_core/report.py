@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from safetorch._core.finding import Finding, as_warning
+from safetorch._core.finding import Finding, as_explanation, as_warning
 from safetorch._core.place import Place
 from safetorch._errors import RepairWarning
 
@@ -67,6 +67,20 @@ def record(name: str, action: str, finding: Finding, place: Place, call: object)
         except RepairWarning:
             _warned.discard(key)  # a filter made it an error, and it must be one every time
             raise
+
+
+def print_once(name: str, finding: Finding, place: Place, handler: Place) -> None:
+    """For an error of ours that a handler may drop, as it would a warning made an error."""
+    with _lock:
+        is_new = (key := (name, RAISED, place.file, place.line)) not in _warned
+        _warned.add(key)
+    if is_new:
+        note = (
+            f"this error goes to the handler around {handler}; if that drops it, the program runs"
+            " on otherwise than after the fix"
+        )
+        noted = finding._replace(notes=[*finding.notes, note])
+        print(as_explanation(name, noted, place), file=sys.stderr)
 
 
 def _is_ignored_unnamed(text: str, place: Place) -> bool:

@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 from safetorch._core.finding import Finding, as_explanation, bounded, explanations
 from safetorch._core.modes import mode_for
-from safetorch._core.place import Place
-from safetorch._core.report import EXPLAINED, RAISED, REPAIRED, record
+from safetorch._core.place import Place, caller
+from safetorch._core.report import EXPLAINED, RAISED, REPAIRED, print_once, record
 from safetorch._engine.call import Call, obstacle
 from safetorch._errors import also_a
-from safetorch._source.handlers import is_handled
+from safetorch._source.handlers import is_handled, may_drop_a_refusal
 
 Outcome = Callable[[], Any] | None  # what to run in place of torch; None leaves it to torch
 
@@ -42,6 +42,9 @@ def settle(
 
     def refuse() -> NoReturn:
         record(name, RAISED, finding, place, call)
+        # Where torch has no error, no handler was written for this one.
+        if kind is None and repair is None and (frame := may_drop_a_refusal(caller())):
+            print_once(name, finding, place, Place(frame.f_code, frame.f_lasti))
         theirs = "" if error is None else f"\n  torch's error: {error}"
         raise also_a(kind or RuntimeError)(as_explanation(name, finding, place) + theirs)
 

@@ -57,8 +57,7 @@ def forbidden_view(op: Operation) -> Finding | None:
         with unobserved():
             result = as_reshaped(made[0], result.shape) if by_shape else result
             copies.hand_on_plain_gradients()
-            link = copies.Link(source, made[0], place)
-            link.parent = next(iter(parents), None)
+            link = copies.Link(source, made[0], place, next(iter(parents), None))
             return copies.watch(result, link)
 
     change = Change("input", source, copy, "")

@@ -9,7 +9,7 @@ from typing import Any
 
 from safetorch._compat.bytecode import Listing, by_identity, listing, variables
 from safetorch._core.modes import mode_for, test_runs
-from safetorch._core.place import MACHINERY, outwards, owners
+from safetorch._core.place import MACHINERY, PACKAGE, USER, outwards, owners
 from safetorch._source.expressions import Expression, is_opaque, opaque, program
 from safetorch._source.values import Scope, is_a
 
@@ -35,6 +35,22 @@ def is_handled(start: FrameType, kind: type[BaseException]) -> bool:
         and mode_for("") == "repair"
         and any(_expects(f, kind) for f in outwards(start))
     )
+
+
+def may_drop_a_refusal(start: FrameType) -> FrameType | None:
+    """A frame that could catch an error of ours as one of torch's, and go on."""
+    frames = [one for one in outwards(start) if not one.f_code.co_filename.startswith(PACKAGE)]
+    while frames and owners[frames[-1].f_code.co_filename] is not USER:
+        frames.pop()  # a test runner's or a shell's, which shows the error
+    for frame in (one for one in frames if one.f_code.co_exceptiontable):
+        steps = listing(frame.f_code)
+        starts = steps.handlers(steps.running(frame.f_lasti))
+        goes_on = any(
+            steps.steps[at].op == "PUSH_EXC_INFO" and _can_be_left(steps, at) for at in starts
+        )
+        if goes_on and any(_catches(caught, RuntimeError) for caught in _caught_in(frame)):
+            return frame
+    return None
 
 
 def _expects(frame: FrameType, kind: type[BaseException]) -> bool:

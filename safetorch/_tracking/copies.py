@@ -87,11 +87,11 @@ class _Token:
 class Link:
     """Ties a copy to its source. Shared by every view of the copy."""
 
-    def __init__(self, source: Tensor, copy: Tensor, place: Place) -> None:
+    def __init__(self, source: Tensor, copy: Tensor, place: Place, parent: "Link | None") -> None:
         self.source: Any = source.detach()
         self.copy: Any = copy.detach()
         self.place, self.version = place, memory.version(source)
-        self.parent: Link | None = None  # if the source is itself such a copy
+        self.parent = parent  # if the source is itself such a copy
         self.proxies: WeakSet[_Token] = WeakSet()
         # A custom Function has returned it, and may have saved it; or a second may have taken it
         # before it was rejoined.

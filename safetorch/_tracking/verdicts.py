@@ -84,8 +84,11 @@ def note_kept(write: Write) -> bool:
     return write.line.note(objection or ("" if account.is_saved else write.line.spend_doubt()))
 
 
-def would_stand_apart(target: Tensor) -> bool:
-    """The fix would take the memory around it, or make it a base, whose hooks outlast a write."""
+def would_stand_apart(target: Tensor, replaced: Tensor | None = None) -> bool:
+    """The fix would take the memory around it, or make it a base, whose hooks outlast a write.
+
+    `replaced` is what `assignable` gives, if the caller has it.
+    """
     root = memory.root_of(target)
     is_view = root is not target and is_grad_enabled()  # the write may join it to a graph
     is_watched = is_view and is_in_sight(outwards(caller()), watches_a_gradient)
@@ -94,7 +97,7 @@ def would_stand_apart(target: Tensor) -> bool:
         return True
     if root is target and not has_gaps(root):  # what is replaced may lie between the two
         return False
-    replaced = assignable(caller(), target)[1]
+    replaced = assignable(caller(), target)[1] if replaced is None else replaced
     return has_gaps(replaced) or (is_watched and replaced is not root)
 
 

@@ -237,7 +237,7 @@ def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Write | No
         write.through, replaced = assignable(caller(), target)
         is_turned = target is not root and not target.is_contiguous()
         write.is_to_a_part = target.numel() < root.numel() or is_turned
-        write.is_entangled = write.stands_apart = would_stand_apart(target)
+        write.is_entangled = write.stands_apart = would_stand_apart(target, replaced)
         # Through a write to a view, gradients meet in the base, in its layout and another order.
         write.rounds_otherwise = target.is_complex() or replaced is not root
         # A new tensor may get another stride in a dimension of size 1, and so another format.

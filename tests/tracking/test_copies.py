@@ -3,12 +3,13 @@
 import copy
 import pickle
 import sys
+from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
 import torch
-from support import assert_repaired, bits, found, needs_restore
+from support import assert_repaired, bits, found, needs_restore, run_as_script
 
 import safetorch
 from safetorch._compat.memory import COUNTS_HOLDERS
@@ -185,3 +186,25 @@ def test_source_whose_storage_is_released_is_not_read():
     source.untyped_storage().resize_(0)
     with pytest.raises(safetorch.SafeTorchError, match="has been released"):
         flat.sum()
+
+
+HANDLERS = {
+    "try:\n    write()\nexcept Exception:\n    pass": True,
+    "try:\n    write()\nexcept RuntimeError as error:\n    assert 'memory' in str(error)": True,
+    "with suppress(RuntimeError):\n    write()": True,
+    "try:\n    write()\nexcept safetorch.SafeTorchError:\n    pass": False,
+    "with raises(RuntimeError):\n    write()": False,
+    "def f():\n    try:\n        write()\n    except Exception:\n        raise\n"
+    "with raises(RuntimeError):\n    f()": False,
+}
+
+
+@pytest.mark.parametrize("source", HANDLERS)
+def test_a_refusal_that_a_handler_may_drop_is_printed_once(source, capsys):
+    for _ in range(2):
+        whole = torch.ones(2, 3)
+        names = {"suppress": suppress, "raises": pytest.raises, "safetorch": safetorch}
+        run_as_script(source, write=whole.t().view(-1).zero_, **names)
+    printed = capsys.readouterr().err
+    assert printed.count("safetorch [view-copy]") == HANDLERS[source]
+    assert ("the handler around script.py:2" in printed) == HANDLERS[source]
