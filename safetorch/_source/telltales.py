@@ -60,7 +60,9 @@ def detaches_in_place(code: CodeType) -> bool:
 def watches_a_gradient(code: CodeType) -> bool:
     """Which, for a view, a later write changes."""
     hooks = {"register_hook", "register_prehook", "retain_grad", "get_gradient_edge"}
-    return not hooks.isdisjoint(code.co_names) or bool(calls_in(code, "grad"))
+    hooks |= {"register_backward_hook", "register_module_backward_hook", "register_multi_grad_hook"}
+    asks = any("inputs" in act.keywords for act in calls_in(code, "backward"))
+    return not hooks.isdisjoint(code.co_names) or bool(calls_in(code, "grad")) or asks
 
 
 def assigns_a_gradient(code: CodeType) -> bool:

@@ -145,10 +145,13 @@ def _cut_by_the_fix(calls: list[_Call], sequences: Iterable[Passes]) -> dict[Nod
     if repaired is None:
         return {}
     spanning = {one for one in sequences if one.meets_other_weights() or one.spans_a_reset()}
+    # By the graph and not by the marks' own chain, which something learned in between may break.
+    stepped = {id(layer) for _, mark, layer in calls if mark.tick >= clock.stepped_at}
     return {
         node: repaired
         for node, mark, layer in calls
         if (mark.uses and (mark.tick <= clock.cut_at or mark.passes in spanning))
+        or (mark.tick < clock.stepped_at and id(layer) in stepped)
         or has_met_a_step(mark, layer)
     }
 

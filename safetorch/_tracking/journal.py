@@ -63,7 +63,7 @@ class Write:
     is_explained = False  # a backward has found all those holders in its graph
     through: Any = None  # the user's expression for the tensor, if a fix can assign to it
     is_entangled = False  # out of place, it would get another layout
-    stands_apart = False  # see `verdicts.would_stand_apart`
+    parting = runs.Parting.NOTHING
     rounds_otherwise = False  # out of place
     is_to_a_part = False  # of a larger tensor, or to one in another order
     layouts: dict[int, Geometry] = {}  # of the tensor and its base, by address

@@ -100,6 +100,8 @@ def _objection_if_kept(mark: Mark, ends: list[autograd.Node], asks_for_some: boo
         return "the layer is frozen and unchanged, so gradients could go on through it"
     if id(layer) in cut_at_steps:  # the program is known to need the fix
         return ""
+    if is_frozen(layer):  # its result may have no graph, and then no backward would meet the cut
+        return "the layer has been frozen since, so later steps could not be seen to cross"
     if _is_partly_stepped(mark, layer):
         return "only some of its weights were updated, and the others may need its graph"
     is_usable = asks_for_some and bool(graph.spared_leaves(ends, mark.since, graph.OUTDATED))

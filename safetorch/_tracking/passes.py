@@ -17,7 +17,7 @@ from safetorch._core.failures import own_failure
 from safetorch._core.switch import PATCH
 from safetorch._core.tensors import bits
 from safetorch._tracking import graph
-from safetorch._tracking.history import is_for_weights
+from safetorch._tracking.history import clock, is_for_weights
 
 MARK = "safetorch.state"  # the key of a call's `marks.Mark`, in its nodes' metadata
 # The layers whose state has gone on across a training step, where the fix would have detached it.
@@ -70,6 +70,8 @@ class Passes:
             own_failure(ours)
 
     def _note(self, run: Run) -> None:
+        if run.keeps_graph:
+            clock.retained_at = clock.ticks or 1
         if is_for_weights(run.inputs):
             self.count()
         if not (run.keeps_graph or self.is_freed):

@@ -270,6 +270,8 @@ def _not_kept(copy: Callable[[], Any], holders: int, error: str, returned: Any, 
             own = {address(g) for g in returned if g is not None and share_storage(g, values)}
             if storage_holders(values) > holders + len(own):
                 raise RuntimeError(error)
+            if own:  # a .grad may take the copy over, so a second pass must not trust it
+                set_version(values, raw_version(values) + 1)
 
 
 def _is_held(tensor: Any) -> bool:
@@ -289,12 +291,12 @@ def _hooks(
     values: Tensor, finding: Finding, item: Outdated, line: Line, read: Callable[[Finding], None]
 ) -> Any:
     error, is_read_by_python = item.error, is_custom(item.node)  # the item would hold its node
-    version = raw_version(values)
+    version, parting = raw_version(values), line.parting  # which the finding has advised for
 
     def unpack(old: Tensor) -> Tensor:
         if probing.get():
             return old
-        if line.objection or _barred or not in_backward():
+        if line.objection or line.parting > parting or _barred or not in_backward():
             raise RuntimeError(error)
         if is_read_by_python and (
             raw_version(old) != version or is_handled(caller(), RuntimeError)

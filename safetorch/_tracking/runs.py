@@ -6,6 +6,7 @@ repair is not the fix. So every run is judged; where counts and callers settle t
 """
 
 from collections import defaultdict
+from enum import IntEnum
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -24,6 +25,14 @@ _MOST_SITUATIONS = 4096
 _MOST_DOUBTFUL = 256  # runs of one line, each of which must be judged on its own
 
 
+class Parting(IntEnum):
+    """What a new tensor would leave behind, in place of the one that a run writes to."""
+
+    NOTHING = 0
+    BASE = 1  # of a view. A hook or as_strided() anywhere could tell, so the advice warns of it.
+    NEEDED = 2  # memory or history that the program is seen to use, so --diff makes no edit
+
+
 class _Runs:
     def __init__(self) -> None:
         self.objection = ""  # how the fix would change one of them
@@ -31,7 +40,7 @@ class _Runs:
         self.doubtful = 0
         self.is_sampled = False  # a verdict has been remembered, and may have stood for other runs
         self.unsearched = 0  # those with too many views to look for, until a backward finds them
-        self.has_neighbour = False  # a view of other elements, which shares the write's history
+        self.parting = Parting.NOTHING  # the most, in any of them
         self.statements: dict[_Runs, str] = {}  # lines that call a layer just for its write
 
 
@@ -79,17 +88,17 @@ class Line:
         others = (text for runs, text in self._of_layer.statements.items() if runs is not self._own)
         return self._own.objection or self._of_layer.objection or next(others, "")
 
-    def has_neighbour(self) -> bool:
-        return self._own.has_neighbour or self._of_layer.has_neighbour
+    @property
+    def parting(self) -> Parting:
+        return max(self._own.parting, self._of_layer.parting)
 
-    def note_neighbour(self) -> str:
-        """An objection, if an edit has been advised that takes no account of one."""
+    def note_parting(self, parting: Parting) -> str:
+        """An objection, if an edit has been advised that takes no account of it."""
         both = self._own, self._of_layer
-        is_late = any(runs.is_repaired and not runs.has_neighbour for runs in both)
-        self._own.has_neighbour = self._of_layer.has_neighbour = True
-        return (
-            "it is a view, and a new tensor would be parted from the rest of its memory" * is_late
-        )
+        is_late = any(runs.is_repaired and runs.parting < parting for runs in both)
+        for runs in both:
+            runs.parting = max(runs.parting, parting)
+        return "it is a view, and a new tensor would be parted from its base" * is_late
 
     def is_sampled(self) -> bool:
         return self._own.is_sampled or self._of_layer.is_sampled
@@ -134,8 +143,8 @@ class Line:
     def note_repair(self, result: Any) -> None:
         if not self._own.is_repaired:
             _situations.clear()  # from here on, each of its runs is judged
-        if self.has_neighbour() and not self.is_repaired():  # the advice takes account of it
-            self._own.has_neighbour = self._of_layer.has_neighbour = True
+        if not self.is_repaired():  # the advice takes account of it
+            self._own.parting = self._of_layer.parting = self.parting
         self._own.is_repaired = self._of_layer.is_repaired = True
 
 

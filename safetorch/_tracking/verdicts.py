@@ -26,7 +26,6 @@ from safetorch._tracking.effects import (
 from safetorch._tracking.holders import account_for, assignable, holding_calls
 from safetorch._tracking.journal import (
     PROMOTES,
-    REFLECTS,
     RESTORES,
     STORAGE_KEPT,
     UNSUPPORTED,
@@ -34,12 +33,11 @@ from safetorch._tracking.journal import (
     is_lent_out,
     is_parameter,
 )
-from safetorch._tracking.runs import CROWDED, DONE, Line, recall, remember
+from safetorch._tracking.runs import CROWDED, DONE, Line, Parting, recall, remember
 from safetorch._tracking.sweep import Sweep
 
 _OTHER_MEANINGS = {
     PROMOTES: "the result would have a wider dtype out of place",
-    REFLECTS: REFLECTS,
     UNSUPPORTED: "with a sparse operand, the result may be sparse out of place",
 }
 
@@ -75,30 +73,31 @@ def judge(name: str, args: Args, kwargs: Kwargs, counts: Any, guard: FrameType) 
 def note_kept(write: Write) -> bool:
     """The same for a write whose holders have been counted. Backward accounts for the graph's."""
     account = write.account
-    neighbour = write.line.note_neighbour() if account.has_neighbour or write.stands_apart else ""
+    parted = write.line.note_parting(Parting.NEEDED if account.has_neighbour else write.parting)
     if not account.searched:
-        write.line.note_neighbour()
+        write.line.note_parting(Parting.NEEDED)
     write.line.note_unsearched(not account.searched)
     is_crowded = write.outside_graph is not None and not account.searched
-    objection = _seen_by(account.reader) or neighbour or CROWDED * is_crowded
+    objection = _seen_by(account.reader) or parted or CROWDED * is_crowded
     return write.line.note(objection or ("" if account.is_saved else write.line.spend_doubt()))
 
 
-def would_stand_apart(target: Tensor, replaced: Tensor | None = None) -> bool:
-    """The fix would take the memory around it, or make it a base, whose hooks outlast a write.
-
-    `replaced` is what `assignable` gives, if the caller has it.
-    """
-    root = memory.root_of(target)
-    is_view = root is not target and is_grad_enabled()  # the write may join it to a graph
-    is_watched = is_view and is_in_sight(outwards(caller()), watches_a_gradient)
-    is_part = root.nbytes < root.untyped_storage().nbytes()  # as a slice's detach() is
-    if is_part and is_in_sight(outwards(caller()), reaches_a_base):
-        return True
-    if root is target and not has_gaps(root):  # what is replaced may lie between the two
-        return False
+def parting_of(target: Tensor, replaced: Tensor | None = None) -> Parting:
+    """`replaced` is what `assignable` gives, if the caller has it."""
+    root, whole = memory.root_of(target), target.untyped_storage().nbytes()
+    if root is target and root.nbytes == whole and not has_gaps(root):
+        return Parting.NOTHING
     replaced = assignable(caller(), target)[1] if replaced is None else replaced
-    return has_gaps(replaced) or (is_watched and replaced is not root)
+    is_part = replaced.nbytes < whole  # as a slice is, and its detach()
+    # The write may join a view to a graph, and a base's hooks outlast a write as a view's do not.
+    is_view = replaced is not root and is_grad_enabled()
+    if (
+        has_gaps(replaced)
+        or (is_part and is_in_sight(outwards(caller()), reaches_a_base))
+        or (is_view and is_in_sight(outwards(caller()), watches_a_gradient))
+    ):
+        return Parting.NEEDED
+    return Parting.BASE if is_part or is_view else Parting.NOTHING
 
 
 def _seen_by(reader: str) -> str:
@@ -114,8 +113,8 @@ def _objection_in_itself(name: str, target: Tensor, operands: Args) -> str:
         return "it writes under inference_mode, where a new tensor could not be trained"
     if in_forward_ad():
         return "it may write to a forward-mode tangent too"
-    if meaning := _OTHER_MEANINGS.get(meaning_out_of_place(name, target, operands)):
-        return meaning
+    if meaning := meaning_out_of_place(name, target, operands):
+        return _OTHER_MEANINGS.get(meaning, meaning)
     if is_parameter(root) or is_lent_out(target.untyped_storage()):
         return "it writes to a parameter, or to memory that is shared with NumPy"
     if memory.is_storage_kept(target):
@@ -155,7 +154,7 @@ def _verdict(
         type(t) in PLAIN and (t.dim() or torch.promote_types(t.dtype, target.dtype) is target.dtype)
         for t in tensors_in(operands)
     )
-    is_parted = account.has_neighbour or would_stand_apart(target)
-    is_settled &= not (is_parted and line.layer)  # the same situation may bring another layer
-    neighbour = line.note_neighbour() if is_parted else ""
-    return _seen_by(account.reader or held) or neighbour, is_settled and is_alone, last
+    parting = Parting.NEEDED if account.has_neighbour else parting_of(target)
+    is_settled &= not (parting and line.layer)  # the same situation may bring another layer
+    parted = line.note_parting(parting)
+    return _seen_by(account.reader or held) or parted, is_settled and is_alone, last

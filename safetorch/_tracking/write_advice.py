@@ -19,7 +19,7 @@ from safetorch._source.expressions import (
 )
 from safetorch._source.liveness import is_argument, written_through
 from safetorch._tracking.journal import Write
-from safetorch._tracking.runs import Line
+from safetorch._tracking.runs import Line, Parting
 from safetorch._tracking.timeline import Outdated
 
 # Out of place these give bools, wider integers, under autocast another dtype, or other draws.
@@ -151,14 +151,12 @@ def finding_for(item: Outdated | None, write: Write, repair: Repair | None = Non
         has_twin = not re.fullmatch(_DIFFERS_OUT_OF_PLACE, write.name)
         has_twin &= not write.is_autocast or bool(re.fullmatch(_SAME_UNDER_AUTOCAST, write.name))
         fix = _edit(code, offset, write.through, has_twin)
-    if repair and (write.is_entangled or write.line.has_neighbour()):
+    if repair and (write.is_entangled or write.line.parting is Parting.NEEDED):
         fix = f"{copy_for_saver(item)}; or, if no other view or later step needs its memory, {fix}"
         repair = repair._replace(edit="")
-    elif write.rounds_otherwise and repair:
-        fix = (
-            f"{copy_for_saver(item)}; or, which may round otherwise and moves any hook on its"
-            f" grad_fn, {fix}"
-        )
+    elif repair and (write.rounds_otherwise or write.line.parting):
+        parts = " and parts a view from its base's memory and hooks" * bool(write.line.parting)
+        fix = f"{copy_for_saver(item)}; or, which may round otherwise{parts}, {fix}"
     if type(write.through) is ast.Name and is_argument(code, offset, write.through.id, False):
         notes.append(
             f"`{write.through.id}` is an argument: if another caller relies on a write to it,"

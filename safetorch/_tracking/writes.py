@@ -64,8 +64,8 @@ from safetorch._tracking.journal import (
     restorable,
     tally,
 )
-from safetorch._tracking.runs import Line
-from safetorch._tracking.verdicts import judge, note_kept, would_stand_apart
+from safetorch._tracking.runs import Line, Parting
+from safetorch._tracking.verdicts import judge, note_kept, parting_of
 
 BUDGET = 2**30  # bytes of old values, for the whole process
 SMALL_BUDGET = 2**26  # masks, indices and inputs are kept only while the total is below this
@@ -232,12 +232,13 @@ def _record(name: str, target: Tensor, args: Args, kwargs: Kwargs) -> Write | No
             except IndexError:  # torch may write some elements before it meets that index
                 write.lost = HALF_DONE
     if write.lost == UNSAVED:  # `note_kept` judges this run too
-        write.stands_apart = would_stand_apart(target)
+        write.parting = parting_of(target)
     elif write.lost not in (PARAMETER, UNTRACKED):
         write.through, replaced = assignable(caller(), target)
         is_turned = target is not root and not target.is_contiguous()
         write.is_to_a_part = target.numel() < root.numel() or is_turned
-        write.is_entangled = write.stands_apart = would_stand_apart(target, replaced)
+        write.parting = parting_of(target, replaced)
+        write.is_entangled = write.parting is Parting.NEEDED
         # Through a write to a view, gradients meet in the base, in its layout and another order.
         write.rounds_otherwise = target.is_complex() or replaced is not root
         # A new tensor may get another stride in a dimension of size 1, and so another format.

@@ -303,6 +303,31 @@ def stepped_after_other_weights(nn):
         layer.zero_grad()
 
 
+def learned_start_after_a_step(nn, length, at, skipped=None):
+    cell, start, state = nn.GRUCell(3, 3), nn.Parameter(torch.zeros(3)), torch.zeros(2, 3)
+    optimizer = torch.optim.SGD([*cell.parameters(), start], 0.3)
+    for step in range(4):
+        if step == at:
+            state = torch.where(torch.tensor([[True], [False]]), start, state * 0.9)
+        for x in torch.randn(length, 2, 3):
+            state = cell(x, state)
+        optimizer.zero_grad()
+        state.sum().backward(retain_graph=True)
+        if step != skipped:
+            optimizer.step()
+
+
+def frozen_before_its_first_detach(nn):
+    cell, steer, state = nn.GRUCell(3, 3), nn.Parameter(torch.zeros(3)), torch.zeros(3)
+    optimizer = torch.optim.SGD([*cell.parameters(), steer], 0.3)
+    for step in range(4):
+        cell.requires_grad_(not step)
+        state = cell(torch.ones(3), cell(torch.ones(3), state) + steer)
+        optimizer.zero_grad()
+        state.sum().backward(retain_graph=True)
+        optimizer.step()
+
+
 def freed_by_a_library(nn):
     gru, x = nn.GRU(2, 2), torch.randn(3, 2, 1, 2, requires_grad=True)
     output, state = gru(x[0])
@@ -328,6 +353,10 @@ def gradient_only_changes(nn, change):
         clamped_in_mid_sequence,
         scaled_once_in_mid_sequence,
         stepped_after_other_weights,
+        lambda nn: learned_start_after_a_step(nn, 1, 1),
+        lambda nn: learned_start_after_a_step(nn, 3, 1, skipped=0),
+        lambda nn: learned_start_after_a_step(nn, 3, 2, skipped=1),
+        frozen_before_its_first_detach,
         freed_by_a_library,
         lambda nn: gradient_only_changes(nn, lambda lstm: lstm.zero_grad(set_to_none=False)),
         lambda nn: gradient_only_changes(nn, lambda lstm: lstm.weight_ih_l0.grad.mul_(2)),

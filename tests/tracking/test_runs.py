@@ -282,6 +282,16 @@ def test_a_neighbour_in_another_run_makes_the_savers_clone_the_first_edit(patche
         (high.sum() + shifted(w.exp()).sum()).backward()
 
 
+def test_a_view_in_another_run_does_so_too_and_comes_too_late_after_a_repair(patched):
+    w = torch.ones(2, 2, requires_grad=True)
+    shifted((w * 1).view(4))
+    with pytest.warns(safetorch.RepairWarning, match=r"fix: add \.clone\(\) after.* parts a view"):
+        train(w)
+    train(w, lambda x: add_to(x, 1))
+    with pytest.raises(safetorch.SafeTorchError, match="it is a view"):
+        add_to((w * 1).view(4), 1)
+
+
 def scales_a_gradient():
     w = torch.ones(2, requires_grad=True)
     w.square().sum().backward()
