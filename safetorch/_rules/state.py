@@ -201,8 +201,10 @@ def stale(op: Operation) -> Finding | None:
     target = re.search(r"(\.?\w+|\]) = ", fix)
     if target and not is_last_assigned_here(frame.f_code, frame.f_lasti, target[1]):
         when += ", once the new state is stored"
-    if target and _may_be_reset(op, frame, target[1]):
-        when += ", unless it is None"
+    # A learned start has no graph to free, but a step follows it too, and a detach would starve it.
+    unless = ["it has just been reset"] * (graph.FREED not in reasons)
+    unless += ["it is None"] * bool(target and _may_be_reset(op, frame, target[1]))
+    when += f", unless {' or '.join(unless)}" * bool(unless)
     did = f"detached {' and '.join(names)}, so gradients stop at the batch boundary"
     return Finding(
         f"{op.title} was given {op['hx']:name} from an earlier training step",

@@ -25,6 +25,8 @@ _GLANCES = {
     "LOAD_ATTR": ("shape", "ndim", "dtype", "device"),
     "LOAD_METHOD": ("size", "dim", "numel"),
 }
+# From 3.12 on, a comprehension borrows a variable for its own name, and then stores it again.
+_PUTS_ASIDE = ("LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR")
 
 
 @by_identity
@@ -38,13 +40,12 @@ def is_read_after(code: CodeType, offset: int, name: str, reshaped: bool) -> boo
         if at in seen and step.value == name and type(step.value) is str:
             after = steps.steps[at + 1]
             is_glance = after.value in _GLANCES.get(after.op, ())
-            if step.op == "LOAD_CLOSURE" or (step.op == "LOAD" and (reshaped or not is_glance)):
+            if step.op in _PUTS_ASIDE or (step.op == "LOAD" and (reshaped or not is_glance)):
                 return True
             if step.op in ("STORE", "DELETE"):
                 continue
-        # A `with` block may swallow an error too.
-        handlers = (h for h in steps.handlers(at) if steps.steps[h].op == "PUSH_EXC_INFO")
-        following = {*steps.after(at), *handlers} - seen
+        # A `with` block may swallow an error too, and an `async for` ends by one.
+        following = {*steps.after(at), *steps.handlers(at)} - seen
         seen |= following
         queue += following
     return calls_builtin(code, "locals", "vars", "eval", "exec")

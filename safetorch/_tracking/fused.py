@@ -95,8 +95,8 @@ def _viewed(weights: list[Tensor]) -> dict[int, bool]:
     if not counts or gc.get_freeze_count() > FROZEN_AT_START:  # then no view could be found
         return viewed | dict.fromkeys(counts, True)
     for at, views in _views_of(counts, weights).items():
-        # Besides its views, Python and the node that adds to its .grad hold a weight.
-        is_saved = any(use_count(t) > 1 or use_count(root_of(t)) > len(views) + 2 for t in views)
+        # Besides its views, Python holds a weight. The node that adds to its .grad may not exist.
+        is_saved = any(use_count(t) > 1 or use_count(root_of(t)) > len(views) + 1 for t in views)
         viewed[at] = is_saved or counts[at] > len(views)
     return viewed
 
@@ -137,20 +137,23 @@ def move_for_older_nodes(outputs: Iterable[Any]) -> list[Any]:
     After a failure they stay moved, as the explanation expects.
     """
     entries, handles = list(unmoved.values()), []
+    last = max((one.stepped_at for one in entries), default=0)
     with memory.unobserved():
         for node in graph.walk(graph.roots_of(outputs)):
+            if sequence_number(node) >= last:
+                continue
             older = (one for one in entries if sequence_number(node) < one.stepped_at)
-            if counters := [one.counter for one in older if _may_have_saved(node, one.storage())]:
+            if counters := [one.counter for one in older if _may_have_saved(node, one.counter)]:
                 handles.append(node.register_prehook(partial(_move, counters, 1)))
                 handles.append(node.register_hook(partial(_move, counters, -1)))
     return handles
 
 
-def _may_have_saved(node: Node, storage: Any) -> bool:
+def _may_have_saved(node: Node, counter: Tensor) -> bool:
     if hidden.is_wrapper(node) or not SEES_SAVED_TENSORS:
         return hidden.is_wrapper(node) or bool(slot_names(node))
-    key = storage is not None and address(storage)
-    return any(storage_address(data) == key for _, _, data in unhooked_slots(node))
+    saved = (data for _, _, data in unhooked_slots(node) if not data.is_inference())
+    return any(memory.share_counter(counter, data) for data in saved)
 
 
 def _move(counters: list[Tensor], by: int, *gradients: Any) -> None:

@@ -178,13 +178,7 @@ def check(stale: Rule, args: Args, kwargs: Kwargs) -> Followup | None:
         live = node.metadata.get(MARK)
         # The common case, in an unrolled loop: nothing has happened since the last call.
         if live is None or live.tick != mark.tick or live.layer is not mark.layer or not PATCH.on:
-            origins, learns, live = trace(node, layer)
-            if learns and clock.retained_at and (own := _nearest_mark(node, layer)) is not None:
-                if own.weights != weight_versions(layer):
-                    crossed_a_step[id(layer)] = layer
-                if live is None and not origins and own.has_had_a_backward():
-                    live = own
-            is_spent = was_cut(node, layer) if autograd.in_recomputation() else origins
+            is_spent, live = _follow(node, layer)
             suspect = stale if is_spent else suspect
             if live is not None and live.weights != weight_versions(layer):
                 weights = ACROSS
@@ -211,10 +205,19 @@ def is_frozen(layer: Any) -> bool:
     return not any(one is not None and one.requires_grad for one in own_parameters(layer).values())
 
 
-def _nearest_mark(start: autograd.Node, layer: Any) -> Mark | None:
-    """For a state with something learned mixed in, where `trace` looks no further."""
-    marks = (node.metadata.get(MARK) for node in islice(graph.walk([start]), LONGEST_WALK))
-    return next((mark for mark in marks if mark is not None and mark.layer() is layer), None)
+def _follow(node: autograd.Node, layer: Any) -> tuple[bool, Mark | None]:
+    """Whether a state is spent, and the live call that it continues."""
+    origins, learns, live = trace(node, layer)
+    if learns and clock.retained_at:  # `trace` has looked no further, but a kept graph goes on
+        behind = list(islice(graph.walk([node]), LONGEST_WALK))
+        marks = (one.metadata.get(MARK) for one in behind)
+        own = next((mark for mark in marks if mark is not None and mark.layer() is layer), None)
+        is_lost = own is None and len(behind) == LONGEST_WALK
+        if is_lost or (own is not None and own.weights != weight_versions(layer)):
+            crossed_a_step[id(layer)] = layer
+        if own is not None and live is None and not origins and own.has_had_a_backward():
+            live = own
+    return was_cut(node, layer) if autograd.in_recomputation() else bool(origins), live
 
 
 def trace(start: autograd.Node, layer: Any) -> tuple[list[tuple[Mark, str]], bool, Mark | None]:

@@ -71,7 +71,7 @@ class Passes:
 
     def _note(self, run: Run) -> None:
         if run.keeps_graph:
-            clock.retained_at = clock.ticks or 1
+            clock.retained_at = clock.ticks or 1  # the swap has no other sign of it
         if is_for_weights(run.inputs):
             self.count()
         if not (run.keeps_graph or self.is_freed):

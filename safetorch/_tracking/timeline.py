@@ -51,6 +51,7 @@ class Outdated(NamedTuple):
     error: str  # what torch says on reading it
     root: int  # the address of the tensor that it is a view of, or its own
     address: int
+    may_be_updated: bool = False  # by an operation that saved it, as batch norm's statistics are
 
     @property
     def saver(self) -> str:
@@ -82,8 +83,13 @@ def outdated_in(node: Node, among: Callable[[Tensor], object] = lambda _: True) 
         if alike:
             slot, tensor = alike[0]
             addresses = memory.address(memory.root_of(tensor)), memory.address(tensor)
-            found.append(Outdated(node, name, slot, tensor, then, error, *addresses))
+            updates = _may_update(node, name)
+            found.append(Outdated(node, name, slot, tensor, then, error, *addresses, updates))
     return found
+
+
+def _may_update(node: Node, name: str) -> bool:
+    return name.startswith("running_") or is_custom(node)
 
 
 def _is_named_first(node: Node, name: str, tensor: Tensor, then: int) -> bool:
@@ -420,8 +426,10 @@ def restorable_in(
         if timelines is None:
             timelines = Timelines(nodes, items)
             timelines.object_to_unchecked_writes(too_late)
+        updated = {journal_of(item.tensor) for item in items if item.may_be_updated}
         for item in items:
             if (journal := journal_of(item.tensor)) is not None and journal in restorable:
+                item = item._replace(may_be_updated=journal in updated)
                 found.append((item, timelines.of(journal, item.tensor)))
         for timeline in {timeline for _, timeline in found}:
             for write in timeline.writes:

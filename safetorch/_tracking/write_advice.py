@@ -114,11 +114,16 @@ def _edit(code: CodeType, offset: int, through: Expression, has_twin: bool) -> s
 
 def copy_for_saver(item: Outdated | None) -> str:
     """The edit that leaves the forward pass exactly as it is."""
+    if item is not None and item.name.startswith("running_"):  # which the call itself updates
+        return "give the norm a .clone() of it, and copy_() that clone back after the call"
+    is_updated = item is not None and item.may_be_updated
+    return _clone_for(item) + ", and copy_() the clone back after one that updates it" * is_updated
+
+
+def _clone_for(item: Outdated | None) -> str:
     each = "give each operation that saved it a .clone() (of its result, if it saved that)"
     if item is None:
         return each
-    if item.name.startswith("running_"):  # which the call itself updates
-        return "give the norm a .clone() of it, and copy_() that clone back after the call"
     if not item.address or (item.name.startswith("result") and item.version):
         return "run the in-place step that saved it on a .clone(), and copy_() its result back"
     if item.name.startswith("result"):

@@ -376,3 +376,45 @@ def test_power_under_autocast_is_told_to_clone():
     with safetorch.patch():
         assert seeded(program, False) == seeded(program, True)
     assert safetorch.report()[0]["fix"] == "put d = d.clone() before the write"
+
+
+@needs_restore
+def test_clone_for_a_saver_that_updates_the_tensor_is_copied_back():
+    def program(fixed):
+        x, mean = torch.randn(2, 3, requires_grad=True), torch.zeros(1, 3)[0]
+        given = mean.clone() if fixed else mean
+        out = nn.functional.batch_norm(x + 3, given, torch.ones(3), training=True)
+        if fixed:
+            mean.copy_(given)
+        del given
+        out = out.sin() + x * (mean.clone() if fixed else mean)
+        mean += 1
+        (out + x * mean).sum().backward()
+        return x.grad
+
+    with safetorch.patch():
+        repaired = seeded(program, False)
+    assert "copy_() the clone back after one that updates it" in safetorch.report()[0]["fix"]
+    assert repaired == seeded(program, True)
+
+
+def test_state_with_a_kept_graph_is_not_detached_right_after_a_reset():
+    def program(fixed):
+        cell, start = nn.GRUCell(1, 1), nn.Parameter(torch.ones(1))
+        optimizer, h = torch.optim.SGD([*cell.parameters(), start], 0.5), start.clone()
+        for step in range(4):
+            h = cell(torch.ones(1), cell(torch.ones(1), h))
+            loss = h.sum()
+            if step == 1:
+                h = start.clone()
+            optimizer.zero_grad()
+            loss.backward(retain_graph=True)
+            optimizer.step()
+            if fixed and step != 1:
+                h = h.detach()
+        return start
+
+    with safetorch.patch():
+        repaired = seeded(program, False)
+    assert "unless it has just been reset" in safetorch.report()[0]["fix"]
+    assert repaired == seeded(program, True)

@@ -190,3 +190,17 @@ def test_fused_step_of_a_weight_that_is_a_view_itself():
         return weight
 
     assert_same_under_patch(program)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_fused_step_stops_a_graph_of_a_frozen_weight_or_one_with_new_data(patched, is_frozen):
+    weight = nn.Parameter(torch.ones(2, 2), requires_grad=not is_frozen)
+    row, optimizer = weight[0], torch.optim.SGD([weight], fused=True)
+    loss = (torch.ones(2, requires_grad=True) * weight).sum()
+    weight.grad = torch.ones(2, 2)
+    optimizer.step()
+    if not is_frozen:
+        weight.data = weight.data.clone()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert row.shape == (2,)
