@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
+from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -28,7 +29,8 @@ def is_handled(start: FrameType, kind: type[BaseException]) -> bool:
             continue
         if code.co_exceptiontable and any(_catches(caught, kind) for caught in _caught_in(frame)):
             return True
-        if not machinery and code.co_name not in COMPREHENSIONS:
+        is_class_body = not code.co_flags & CO_OPTIMIZED and code.co_name != "<module>"
+        if not (machinery or is_class_body or code.co_name in COMPREHENSIONS):
             break
     return (
         bool(test_runs)
@@ -119,7 +121,8 @@ def guarded_by(code: CodeType, offset: int) -> tuple[list[Expression], list[Expr
             op = steps.steps[at].op
             if op in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH") and steps.covers[at].target == cleanup:
                 clauses.append(stacks[at][-1])
-                tried.update(steps.after(at + 1)[1:])
+                jump = next(one for one in steps.steps[at:] if one.target is not None)
+                tried.add(steps.first_at(jump.target or 0))
             elif op == "POP_TOP" and at in tried:  # a bare `except:`
                 clauses.append(_EVERYTHING)
         if len(clauses) == earlier and _can_be_left(steps, start):  # a `finally` that drops it
@@ -131,7 +134,8 @@ def _can_be_left(steps: Listing, start: int) -> bool:
     """Has a handler a way out that raises nothing, as return, break and continue are?"""
     queue = [start]
     for at in queue:
-        queue += [later for later in steps.after(at) if later not in queue]
+        ends = (one for one in steps.handlers(at) if steps.steps[one].op == "END_ASYNC_FOR")
+        queue += {*steps.after(at), *ends}.difference(queue)
     return any(steps.steps[at].op == "POP_EXCEPT" for at in queue)
 
 

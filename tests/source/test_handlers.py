@@ -21,6 +21,7 @@ ones = torch.ones
         ("except Exception as error:", True),
         ("except (KeyError, builtins.RuntimeError):", True),
         ("except KeyError:\n        pass\n    except RuntimeError:", True),
+        pytest.param(f"except KeyError:\n        {'x.t(); ' * 99}\n    except:", True, id="far"),
         ("except KeyError:", False),
         ("except torch.OutOfMemoryError:", False),
         ("except safetorch.SafeTorchError:", False),
@@ -30,7 +31,13 @@ ones = torch.ones
     ],
 )
 @pytest.mark.parametrize(
-    "body", ["x.view(-1)", "[x.view(-1) for _ in 'a']", "with torch.no_grad(): x.view(-1)"]
+    "body",
+    [
+        "x.view(-1)",
+        "[x.view(-1) for _ in 'a']",
+        "with torch.no_grad(): x.view(-1)",
+        "class Box: x.view(-1)",
+    ],
 )
 def test_a_handler_in_the_same_function_owns_the_error(patched, clause, owns, body):
     names = {"torch": torch, "safetorch": safetorch, "builtins": __import__("builtins")}

@@ -93,9 +93,8 @@ def surprises(source, draw):
 
     names = globals() | locals() | {"flip": lambda: draw.random() < 0.5}
     exec(source, names)
-    with contextlib.suppress(KeyError, NameError, AssertionError, StopIteration, RuntimeError):
-        with contextlib.suppress(ExceptionGroup):
-            asyncio.run(run())
+    with contextlib.suppress(Exception):  # whatever the program has run into
+        asyncio.run(run())
     return found
 
 
