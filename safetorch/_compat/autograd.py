@@ -189,7 +189,9 @@ _VALUES = (int, float, bool, str, NoneType, torch.Size, torch.dtype, torch.devic
 
 def own_backward(node: Any) -> Any:
     """A custom Function's backward, inside any of torch's decorators."""
-    return inspect.unwrap(node._forward_cls.backward, stop=lambda one: not is_torchs_code(one))
+    kind = node._forward_cls
+    function = kind.backward if kind.vjp is torch.autograd.Function.vjp else kind.vjp
+    return inspect.unwrap(function, stop=lambda one: not is_torchs_code(one))
 
 
 def reads_just_its_own(node: Any) -> bool:
@@ -242,5 +244,6 @@ def squeezed_shape(node: Any) -> tuple[int, ...]:
 
 
 def reads_saved_slots(code: CodeType) -> bool:
-    """A node's _raw_saved_* attributes give its tensors without torch's version check."""
-    return any(name.startswith("_raw_saved_") for name in code.co_names)
+    """A node's _raw_saved_* attributes pass torch's version check by, as does a _saved_*.data."""
+    prefixes = ("_raw_saved_", "_saved_") if "data" in code.co_names else "_raw_saved_"
+    return any(name.startswith(prefixes) for name in code.co_names)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from safetorch._compat.autograd import sequence_number
+from safetorch._compat.autograd import is_custom, sequence_number
 from safetorch._core.finding import Change, Finding, Repair
 from safetorch._core.operand import Operand, listed
 from safetorch._core.operation import Operation
@@ -127,7 +127,8 @@ def _passes_gradients(tensor: Tensor) -> bool:
         if node is None or len(node.next_functions) != 1 or node.name().startswith(_ROUNDINGS):
             break
         node = node.next_functions[0][0]
-    is_rounded = node is not None and node.name().startswith(_ROUNDINGS)
+    # A Function named RoundSTE is there to let the gradient through.
+    is_rounded = node is not None and node.name().startswith(_ROUNDINGS) and not is_custom(node)
     return tensor.requires_grad and torch.is_grad_enabled() and not is_rounded
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from safetorch._compat.autograd import in_recomputation, running_backward
 from safetorch._compat.bytecode import parameters
-from safetorch._compat.memory import OwnHook
+from safetorch._compat.memory import OwnHook, root_of
 from safetorch._core.finding import Change, Finding, Repair
 from safetorch._core.operand import Operand, Unknown
 from safetorch._core.operation import Operation
@@ -141,8 +141,8 @@ def _is_called_on(op: Operation, part: Tensor, *methods: str) -> bool:
 
 def _may_be(value: Any, state: Tensor) -> bool:
     """Under patch() a guard sees what the others turn out to be. The swap has none there."""
-    if PATCH.on:
-        return value is state
+    if PATCH.on:  # with create_graph=True, autograd.functional hands on a view of it
+        return value is state or (type(value) in PLAIN and root_of(value) is root_of(state))
     is_real = type(value) in PLAIN and not value.is_meta  # and not just worked out
     return not (is_a(value, nn.Module) or (is_real and value.is_leaf))
 

@@ -40,6 +40,10 @@ def reaches_a_base(code: CodeType) -> bool:
     return not WAYS_TO_BASE.isdisjoint(code.co_names)
 
 
+def reads_a_layout(code: CodeType) -> bool:
+    return bool(calls_in(code, "stride") or calls_in(code, "storage_offset"))
+
+
 def may_write_unseen(code: CodeType) -> bool:
     """Through an alias with no version counter in common."""
     return not {"data", "numpy", "data_ptr"}.isdisjoint(code.co_names)

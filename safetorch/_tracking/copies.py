@@ -408,6 +408,7 @@ for _pair in ("lt gt", "gt lt", "le ge", "ge le", "eq eq", "ne ne"):
 def _before(func: Any, name: str, args: Any, proxies: list[Any]) -> list[tuple[Any, int]]:
     """Those that must still be watched, each with its version."""
     if name == "__array__" and is_only_compared():
+        proxies[0].source_link.verify(proxies[0].behind)
         return []
     escapes = hands_out_memory(func, name, args, proxies[0].source_link.source)
     if name == "__reduce_ex__" and _is_saved_with_its_source(proxies[0].source_link):

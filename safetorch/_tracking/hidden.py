@@ -16,6 +16,7 @@ from safetorch._compat.autograd import Node, saving_through_hooks
 from safetorch._compat.tracing import is_tracing
 from safetorch._core.tensors import PLAIN, Geometry
 from safetorch._tracking.graph import anchored
+from safetorch._tracking.history import clock
 
 _KEY = "safetorch.saved"
 
@@ -27,6 +28,7 @@ class Saved(NamedTuple):
     version: int
     root: int
     address: int  # 0 for the write's own result, of which torch saves a copy
+    tick: int
 
 
 def watch(view: Tensor, operands: Any) -> Callable[[Any], None]:
@@ -56,11 +58,17 @@ def watch(view: Tensor, operands: Any) -> Callable[[Any], None]:
 
 def _note(tensor: Tensor, version: int, address: int) -> Saved:
     storage, root = weakref.ref(tensor.untyped_storage()), memory.address(memory.root_of(tensor))
-    return Saved(memory.counter_of(tensor), storage, Geometry.of(tensor), version, root, address)
+    counter = memory.counter_of(tensor)
+    return Saved(counter, storage, Geometry.of(tensor), version, root, address, clock.ticks)
 
 
 def is_wrapper(node: Node) -> bool:
     return type(node).__name__ == "CopySlices"
+
+
+def may_have_been_freed(node: Node, tick: int) -> bool:
+    """By a backward before this tick. The notes outlast the node's hold on its tensors."""
+    return any(saved.tick < tick for saved in node.metadata[_KEY])
 
 
 def outdated_in(node: Node) -> Iterator[tuple[Tensor, Saved]]:

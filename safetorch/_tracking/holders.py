@@ -152,6 +152,14 @@ def _written(scope: Scope, storage: torch.UntypedStorage, may_chain: bool) -> Ex
     return next((node for node in nodes if lies_in(scope[node], storage)), None)
 
 
+def is_written_through_a_copy(frame: FrameType, target: Tensor) -> bool:
+    """As in `x.flatten()[0] = 0`, in a run where flatten() copies."""
+    writer = next(_users(list(outwards(frame))), frame)
+    nodes = written_through(writer.f_code, writer.f_lasti, True)
+    has_call = any(type(node) is ast.Call for node in nodes)
+    return has_call and _written(Scope(writer), target.untyped_storage(), True) is None
+
+
 def assignable(writer: FrameType, target: Tensor) -> tuple[Expression, Tensor]:
     """What a fix can assign the written tensor's clone to, if anything, and the tensor cloned."""
     if owners[writer.f_code.co_filename] is MACHINERY:

@@ -20,6 +20,7 @@ from safetorch._compat.autograd import SEES_SAVED_TENSORS, next_sequence_number
 from safetorch._compat.memory import address
 from safetorch._core.tensors import Geometry, in_autocast
 from safetorch._tracking import runs
+from safetorch._tracking.history import clock
 from safetorch._tracking.holders import Account
 from safetorch._tracking.sweep import Sweep
 
@@ -76,6 +77,7 @@ class Write:
         self.before, self.shape = memory.raw_version(target), target.shape
         self.is_autocast = target.dtype.itemsize < 4 and in_autocast(target)
         self.sequence_number, self.step = next_sequence_number(), tally.steps
+        self.tick = clock.ticks
 
     def part_of(self, storage: torch.UntypedStorage) -> Tensor:
         """The elements that it writes, in this storage or in a copy of it."""

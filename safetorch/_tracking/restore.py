@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,11 +11,9 @@ from torch import Tensor
 from safetorch._compat.autograd import (
     Node,
     has_node_hooks,
-    held_tensors,
     in_backward,
     is_custom,
     next_sequence_number,
-    own_backward,
     probing,
     reads_just_its_own,
     unhooked_slots,
@@ -26,7 +23,6 @@ from safetorch._compat.memory import (
     base_of,
     raw_version,
     set_version,
-    storage_holders,
     undispatched,
     unobserved,
     use_count,
@@ -35,21 +31,13 @@ from safetorch._core import modes
 from safetorch._core.failures import own_failure
 from safetorch._core.finding import Finding, Repair
 from safetorch._core.modes import mode_for
-from safetorch._core.place import caller, outwards
+from safetorch._core.place import caller
 from safetorch._core.row import FAILED, Args, Followup, Kwargs
 from safetorch._core.switch import PATCH
 from safetorch._core.tensors import PLAIN, lies_in, share_storage
 from safetorch._engine.outcome import settle
 from safetorch._source.handlers import is_handled
-from safetorch._source.sight import is_in_sight
-from safetorch._source.telltales import (
-    detaches_in_place,
-    marks_a_tensor,
-    may_write_unseen,
-    reaches_a_base,
-)
-from safetorch._source.values import Scope
-from safetorch._tracking import fused, graph, history, passes
+from safetorch._tracking import functions, fused, graph, history, passes
 from safetorch._tracking.journal import Journal, end_of_backward, journal_of, restorable
 from safetorch._tracking.runs import Line
 from safetorch._tracking.timeline import (
@@ -89,6 +77,7 @@ class Restoration:
         self._used: dict[Journal, list[weakref.ref[Tensor]]] = {}
         self._announced: set[tuple[int, int]] = set()
         self._handles: list[Any] = []
+        self._prehooks: set[int] = set()  # the ids of those that lend
         self._lenders: dict[Node, set[int]] = {}  # with the addresses of the tensors lent
         self._own_histories: list[Node] = []
         self._waiting: list[list[Node]] = []
@@ -107,7 +96,8 @@ class Restoration:
 
     def _hand_over(self, item: Outdated, timeline: Timeline, at: int) -> bool:
         """Through hooks on its slot, or else by lending. False if its node could tell."""
-        write, values = timeline.writes[at], timeline.values(item, at)
+        write = timeline.writes[at]
+        old = values = timeline.values(item, at)
         finding = finding_for(item, write, REPAIR._replace(finish=write.line.note_repair))
         if item.slot is None:
             if may_lend := self._may_lend(item):
@@ -115,13 +105,9 @@ class Restoration:
             return may_lend
         later: list[Node] = []
         if is_custom(item.node):
-            has_joined = write.outside_graph and item.tensor.requires_grad
-            if _looks_past_its_copy(item) or (has_joined and not reads_just_its_own(item.node)):
+            if functions.could_tell(item, write):
                 return False
-            # After the fix, a tensor that was detached before the write would be handed over so.
-            if write.outside_graph and is_in_sight(outwards(caller()), detaches_in_place):
-                return False
-            values = copy_with_strides(values)  # it may write to them
+            values = copy_with_strides(old)  # it may write to them
             later = graph.roots_of([item.tensor]) or [item.node]  # as torch has it after detach_()
         read = self._reading(later)
         try:
@@ -132,9 +118,8 @@ class Restoration:
             read(None)
             self._during(item, self._lender_of_values(item, values), finding, write.line)
         else:
-            if later and item.tensor.requires_grad:  # this stays for a retained graph's next pass
-                kept = partial(_not_kept, weakref.ref(values), storage_holders(values), item.error)
-                item.node.register_hook(kept)
+            if later:
+                functions.check_afterwards(item, values, old)
         return True
 
     def _refuse_at(self, roots: list[Node], line: Line) -> None:
@@ -216,14 +201,18 @@ class Restoration:
                 # As in out.backward(v), the gradient may be this very tensor, with its new values.
                 gradients = tuple(g.detach() if g is tensor else g for g in gradients)
                 # A checkpoint may have run the line again since this backward began.
-                if not line.objection and lend(gradients):
+                # And a hook that has been added since would run next, and see what is lent.
+                is_alone = self._prehooks.issuperset(prehooks())
+                if is_alone and not line.objection and lend(gradients):
                     self._take_backs.append(lambda: set_version(tensor, version))
                     set_version(tensor, saved_at)
                     _announce(finding, self._announced)
             return gradients
 
-        node = item.node
-        self._handles += node.register_prehook(before_node), node.register_hook(self._take_back)
+        handle = item.node.register_prehook(before_node)
+        prehooks = handle.hooks_dict_ref
+        self._prehooks.add(handle.id)
+        self._handles += handle, item.node.register_hook(self._take_back)
 
     def _take_back(self, *gradients: Any) -> None:
         with unobserved(), undispatched():
@@ -246,32 +235,6 @@ class Restoration:
         with unobserved():
             held = {j for j, tensors in self._used.items() if any(_is_held(t()) for t in tensors)}
         return [used for used in self._used if used not in held]
-
-
-def _looks_past_its_copy(item: Outdated) -> bool:
-    """Each slot of a custom Function gets a copy of its own, which shares nothing with others."""
-    storage = item.tensor.untyped_storage()
-    if sum(lies_in(one, storage) for _, one, _ in held_tensors(item.node)) > 1:
-        return True
-    function = own_backward(item.node)
-    own = [Scope.ahead_of(function, None).frame] if type(function) is FunctionType else []
-    if is_in_sight(own, marks_a_tensor):
-        return True
-    is_part = item.tensor.nbytes < storage.nbytes()
-    return is_in_sight(own, may_write_unseen) or (
-        is_part and is_in_sight([*own, *outwards(caller())], reaches_a_base)
-    )
-
-
-def _not_kept(copy: Callable[[], Any], holders: int, error: str, returned: Any, _: Any) -> None:
-    """A backward that keeps its saved tensor could differentiate through the later history."""
-    if (values := copy()) is not None:
-        with unobserved(), undispatched():
-            own = {address(g) for g in returned if g is not None and share_storage(g, values)}
-            if storage_holders(values) > holders + len(own):
-                raise RuntimeError(error)
-            if own:  # a .grad may take the copy over, so a second pass must not trust it
-                set_version(values, raw_version(values) + 1)
 
 
 def _is_held(tensor: Any) -> bool:

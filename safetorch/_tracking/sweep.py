@@ -11,6 +11,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from itertools import chain, compress
 from typing import Any, NamedTuple
+from weakref import getweakrefcount
 
 from torch import Tensor
 
@@ -123,7 +124,11 @@ class Sweep:
         tensors.append(found[-1])
         *counts, ours = map(sys.getrefcount, found)
         pairs = zip(found, counts, strict=False)
-        held = [one for one, n in pairs if n > ours + (KEEPS_OBJECTS and use_count(one) > 1)]
+        held = [
+            one
+            for one, n in pairs
+            if n > ours + (KEEPS_OBJECTS and use_count(one) > 1) or getweakrefcount(one)
+        ]
         keys = {id(found[-1]), *map(id, held)}
         if any(_escapes_the_check(one, root, region) for one in found if id(one) not in keys):
             return Aliases([], is_unchecked=True)

@@ -23,7 +23,12 @@ from safetorch._tracking.effects import (
     would_leave_the_graph,
     written_part,
 )
-from safetorch._tracking.holders import account_for, assignable, holding_calls
+from safetorch._tracking.holders import (
+    account_for,
+    assignable,
+    holding_calls,
+    is_written_through_a_copy,
+)
 from safetorch._tracking.journal import (
     PROMOTES,
     RESTORES,
@@ -119,6 +124,8 @@ def _objection_in_itself(name: str, target: Tensor, operands: Args) -> str:
         return "it writes to a parameter, or to memory that is shared with NumPy"
     if memory.is_storage_kept(target):
         return STORAGE_KEPT
+    if is_written_through_a_copy(caller(), target):
+        return "it writes to a copy that the line has just made, which the fix might keep or skip"
     sees_base = root is not target and is_in_sight(outwards(caller()), reaches_a_base)
     if sees_base and assignable(caller(), target)[1] is not root:
         return "it writes to a view, whose base the code may reach"

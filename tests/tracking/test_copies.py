@@ -208,3 +208,11 @@ def test_a_refusal_that_a_handler_may_drop_is_printed_once(source, capsys):
     printed = capsys.readouterr().err
     assert printed.count("safetorch [view-copy]") == HANDLERS[source]
     assert ("the handler around script.py:2" in printed) == HANDLERS[source]
+
+
+def test_a_refusal_that_numpy_drops_is_printed(capsys):
+    whole = torch.ones(2, 3)
+    flat = whole.t().view(-1)
+    whole.mul_(2)
+    np.array_equal(flat, [2] * 6)
+    assert "no longer agree" in capsys.readouterr().err
