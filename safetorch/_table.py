@@ -155,6 +155,7 @@ _CLASS_LOSS = (devices.left_behind, losses.class_target, indices.out_of_range, *
 _CLASS_LIST_LOSS = (losses.class_target,)
 _FLOAT_LOSS = (devices.left_behind, losses.float_target, losses.unit_range, *_LOSS)
 _WRITE = (
+    overwritten.failed_in_place,
     attached.write_to_leaf,
     attached.write_to_special_view,
     layout.expanded_target,

@@ -176,6 +176,14 @@ def seen_after_repair(op: Operation) -> Finding:
     return changed_by_its_fix(runs.Line(caller()))
 
 
+@rule(
+    NAME, r"match the broadcast shape|cast to the desired output|is a view and|to inference tensor"
+)
+def failed_in_place(op: Operation) -> None:
+    """A handler may go on from here, where after the fix this run would not have failed."""
+    runs.Line(caller()).note("it fails in place, and might not out of place")
+
+
 @rule(NAME, _ERROR)
 def not_restored(op: Operation) -> Finding | None:
     versions = saved_versions(op.message)

@@ -84,9 +84,12 @@ def may_reshape(code: CodeType) -> bool:
 
 @by_identity
 def addressed(code: CodeType) -> list[Expression]:
-    """The expressions whose id() or data_ptr() it takes."""
+    """The expressions whose id(), hash() or data_ptr() it takes, or their storage's."""
     pointers = [act.callee.value for act in calls_in(code, "data_ptr") if not act.operands]
-    return pointers + [node for act in calls_in(code, "id") for node in act.operands]
+    calls = calls_in(code, "id") + calls_in(code, "hash")
+    nodes = pointers + [node for act in calls for node in act.operands]
+    methods = ((node, getattr(getattr(node, "func", None), "attr", "")) for node in nodes)
+    return [node.func.value if name.endswith("storage") else node for node, name in methods]
 
 
 def takes_an_address(code: CodeType) -> bool:

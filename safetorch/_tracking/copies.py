@@ -46,7 +46,12 @@ from safetorch._engine.outcome import settle
 from safetorch._source.inference import is_basic_index
 from safetorch._source.liveness import RESHAPING
 from safetorch._tracking.bounds import outruns
-from safetorch._tracking.escapes import hands_out_memory, is_only_compared
+from safetorch._tracking.escapes import (
+    foreign_handling,
+    hands_out_memory,
+    is_only_compared,
+    overrides,
+)
 from safetorch._tracking.heap import held_by
 from safetorch._tracking.journal import is_lent_out
 from safetorch._tracking.meetings import is_taken, note_taken
@@ -258,6 +263,8 @@ def _follow_node(proxy: Any) -> None:
 def _keep_in_step(proxy: Any) -> None:
     """The proxy has a shape and a place in the graph of its own, which must follow the copy's."""
     node, link = proxy.grad_fn, proxy.source_link
+    for name in vars(proxy).keys() - _OWN:  # set through its __dict__, they pass no __setattr__
+        vars(proxy.behind)[name] = vars(proxy)[name]
     if node is not None and node.name() != f"{_Stand.__name__}Backward":
         note_taken(node, link.place, proxy.behind.dim())
         is_late = next_sequence_number() > sequence_number(node) + 1
@@ -364,6 +371,8 @@ class WatchedCopy(Proxy):
         if not proxies:  # it lies deeper in the arguments, and __torch_dispatch__ will meet it
             with memory.without_subclasses():
                 return func(*args, **kwargs)
+        if why := foreign_handling(func, takewhile(lambda kind: kind is not cls, types)):
+            proxies[0].source_link.refuse(why)
         with memory.unobserved():
             for proxy in proxies:
                 _keep_in_step(proxy)
@@ -386,23 +395,28 @@ class WatchedCopy(Proxy):
             )
 
 
-def _comparison(name: str, reflected: str) -> Callable[[Any, Any], Any]:
-    def compare(proxy: Any, other: Any) -> Any:
-        """Python turns `a < copy` into `copy > a`, and the first operand lays out the result."""
-        inner, link, result = proxy.behind, proxy.source_link, getattr(Tensor, name)(proxy, other)
-        with memory.unobserved():
-            is_tensor = isinstance(other, Tensor) and type(other) is not WatchedCopy
-            may_be_turned = is_tensor and other.dim() > 1
-            if may_be_turned and getattr(other, reflected)(inner).stride() != result.stride():
-                link.refuse("it is compared with a tensor of another layout")
+def _operator(name: str, reflected: str, compares: bool) -> Callable[[Any, Any], Any]:
+    def operate(proxy: Any, other: Any) -> Any:
+        """Python asks the right operand first if its class derives from the left one's."""
+        inner, link = proxy.behind, proxy.source_link
+        if overrides(type(other), reflected):
+            link.refuse(f"the other operand's own {reflected} would be passed over")
+        result = getattr(Tensor, name)(proxy, other)
+        # So `a < copy` arrives as `copy > a`, and the first operand lays out the result.
+        if compares and isinstance(other, Tensor) and type(other) is not WatchedCopy:
+            with memory.unobserved():
+                if other.dim() > 1 and getattr(other, reflected)(inner).stride() != result.stride():
+                    link.refuse("it is compared with a tensor of another layout")
         return result
 
-    return compare
+    return operate
 
 
-for _pair in ("lt gt", "gt lt", "le ge", "ge le", "eq eq", "ne ne"):
-    _name, _reflected = (f"__{word}__" for word in _pair.split())
-    setattr(WatchedCopy, _name, _comparison(_name, _reflected))
+_COMPARISONS = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+for _word in (*_COMPARISONS, *_ARITHMETIC.split()):
+    _names = f"__{_word}__", f"__{_COMPARISONS.get(_word, 'r' + _word)}__"
+    setattr(WatchedCopy, _names[0], _operator(*_names, _word in _COMPARISONS))
 
 
 def _before(func: Any, name: str, args: Any, proxies: list[Any]) -> list[tuple[Any, int]]:

@@ -18,6 +18,8 @@ from safetorch._compat import memory
 from safetorch._compat.autograd import (
     SEES_SAVED_TENSORS,
     Node,
+    in_custom_forward,
+    is_custom,
     next_sequence_number,
     sequence_number,
     slot_names,
@@ -52,6 +54,7 @@ class _Unmoved(NamedTuple):
     counter: Tensor
     stepped_at: int  # the sequence number
     storage: weakref.ref[Any]  # whose end is the entry's
+    is_inside: bool  # a Function's forward, whose node is older than what it saves afterwards
 
 
 unmoved: dict[int, _Unmoved] = {}  # by the weight's address
@@ -128,7 +131,8 @@ def _views_among(
 def _note_unmoved(weight: Tensor) -> None:
     key = address(weight)
     storage = weakref.ref(weight.untyped_storage(), lambda _: unmoved.pop(key, None))
-    unmoved[key] = _Unmoved(memory.counter_of(weight), next_sequence_number(), storage)
+    counter = memory.counter_of(weight)
+    unmoved[key] = _Unmoved(counter, next_sequence_number(), storage, in_custom_forward())
 
 
 def move_for_older_nodes(outputs: Iterable[Any]) -> list[Any]:
@@ -143,6 +147,7 @@ def move_for_older_nodes(outputs: Iterable[Any]) -> list[Any]:
             if sequence_number(node) >= last:
                 continue
             older = (one for one in entries if sequence_number(node) < one.stepped_at)
+            older = (one for one in older if not (one.is_inside and is_custom(node)))
             if counters := [one.counter for one in older if _may_have_saved(node, one.counter)]:
                 handles.append(node.register_prehook(partial(_move, counters, 1)))
                 handles.append(node.register_hook(partial(_move, counters, -1)))

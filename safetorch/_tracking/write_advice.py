@@ -151,7 +151,9 @@ def finding_for(item: Outdated | None, write: Write, repair: Repair | None = Non
             + " to this one layer" * (not is_function)
             + ", and assign the result" * is_statement
         )
-        fix += " into a clone() of the whole tensor" * (is_statement and write.is_to_a_part)
+        is_reshaped = ast.Call in map(type, written_through(code, offset, False))
+        is_to_a_part = write.is_to_a_part or is_reshaped
+        fix += " into a clone() of the whole tensor" * (is_statement and is_to_a_part)
     else:
         has_twin = not re.fullmatch(_DIFFERS_OUT_OF_PLACE, write.name)
         has_twin &= not write.is_autocast or bool(re.fullmatch(_SAME_UNDER_AUTOCAST, write.name))

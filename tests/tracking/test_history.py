@@ -204,3 +204,24 @@ def test_fused_step_stops_a_graph_of_a_frozen_weight_or_one_with_new_data(patche
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     assert row.shape == (2,)
+
+
+def test_fused_step_inside_a_function_that_then_saves_the_weight():
+    class Solve(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, goal):
+            z = torch.zeros(1, 3).view(3).requires_grad_()
+            z.grad = -goal
+            torch.optim.SGD([z], lr=1, fused=True).step()
+            ctx.save_for_backward(z)
+            return z**2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * gradient * ctx.saved_tensors[0]
+
+    def program():
+        goal = torch.randn(3, requires_grad=True)
+        return torch.autograd.grad(Solve.apply(goal).sum(), goal)
+
+    assert_same_under_patch(program)
