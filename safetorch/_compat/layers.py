@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +18,10 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")  # where a module keeps its
 CALL_ENTRY, CALL_WITH_HOOKS = "_wrapped_call_impl", "_call_impl"  # the frames of Module.__call__
 Convolution: Any = nn.modules.conv._ConvNd
 _STEPS = ("_conv_forward", "_sa_block", "_mha_block", "_ff_block", "permute_hidden", "__getattr__")
+_NOT_IN_FORWARD = (
+    r"forward|__(?!getattr)\w+__|train|eval|to|cuda"
+    r"|\w*(parameters|state|state_dict|repr|apply|name)"
+)
 _STATELESS = ("_WeightNorm", "_Orthogonal")  # among torch's parametrizations
 
 
@@ -106,6 +110,24 @@ def overrides_a_step(layer: nn.Module) -> bool:
         for kind in type(layer).__mro__
         for name, member in vars(kind).items()
     )
+
+
+def runs_own_code(layer: nn.Module) -> bool:
+    """Might torch's forward reach a method or a property that is not torch's?"""
+    kinds = type(layer).__mro__
+    theirs = {name for kind in kinds if is_from_torch(kind) for name in vars(kind)}
+    own = (vars(one) for one in (layer, *kinds[:-1]) if one is layer or not is_from_torch(one))
+    for name, member in (pair for members in own for pair in members.items()):
+        if is_torchs_code(member) or re.fullmatch(_NOT_IN_FORWARD, name):
+            continue
+        if type(member) is FunctionType or type(member) is MethodType:
+            if name in theirs or name.startswith("__getattr"):
+                return True
+        elif hasattr(type(member), "__set__") or (
+            hasattr(type(member), "__get__") and re.search("weight|bias", name)
+        ):
+            return True
+    return False
 
 
 def has_replaced_projections() -> bool:

@@ -37,6 +37,11 @@ def has_users_mode() -> bool:
     return any(not type(mode).__module__.startswith("torch.") for mode in modes)
 
 
+def has_dispatch_mode() -> bool:
+    """Also one of torch's own, such as FlopCounterMode or a selective checkpoint's."""
+    return bool(find("utils._python_dispatch._get_current_dispatch_mode_stack", list)())
+
+
 def is_capturing(tensor: Tensor) -> bool:
     """Is a CUDA graph being captured, so that a synchronisation would be an error?"""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from safetorch._compat.autograd import has_users_pack_hook
-from safetorch._compat.layers import has_stateful_parametrization, overrides_a_step
+from safetorch._compat.layers import (
+    has_replaced_projections,
+    has_stateful_parametrization,
+    overrides_a_step,
+    runs_own_code,
+)
+from safetorch._compat.tracing import has_dispatch_mode
 from safetorch._core.finding import Change
 from safetorch._core.operation import Operation
 from safetorch._core.place import USER, caller, owners
@@ -19,6 +25,7 @@ from safetorch._core.switch import Switch
 from safetorch._core.tensors import PLAIN, in_autocast, plain, tensors_in
 from safetorch._source.expressions import act_at
 from safetorch._source.scene import Scene
+from safetorch._source.values import torch_name
 
 
 class Guard(NamedTuple):
@@ -79,10 +86,15 @@ def obstacle(op: Operation, error: BaseException) -> str:
     layer, indices = op.get("self"), op.tensor("input")
     if op.has(Trait.NO_RETRY) or _dropout_may_have_run(op):
         return "part of the layer has already run"
-    if has_users_pack_hook() or _has_run_users_code(error):
+    # What has returned before the failure, as attention's projections have, is in no traceback.
+    is_wrapped = isinstance(layer, nn.MultiheadAttention) and (
+        has_replaced_projections() or not torch_name(nn.functional.linear)
+    )
+    if has_users_pack_hook() or has_dispatch_mode() or is_wrapped or _has_run_users_code(error):
         return "a hook, mode or wrapper of yours has run for it, and would run again"
     if isinstance(layer, nn.Module) and any(
-        has_stateful_parametrization(part) or overrides_a_step(part) for part in layer.modules()
+        has_stateful_parametrization(part) or overrides_a_step(part) or runs_own_code(part)
+        for part in layer.modules()
     ):
         return "the layer computes its weights, and a retry could repeat a random draw or an update"
     # aten/src/ATen/native/cuda/Normalization.cu updates them before it looks at the weight's dtype.

@@ -5,10 +5,10 @@ name, however deep. An installed package's functions are in sight only while the
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from types import CodeType, FrameType
 
-from safetorch._compat.bytecode import by_identity
+from safetorch._compat.bytecode import by_identity, listing
 from safetorch._core.place import MACHINERY, USER, owners
 from safetorch._source.expressions import Act, Expression, program
 from safetorch._source.models import functions_beside
@@ -79,3 +79,14 @@ def is_reset_in_sight(frames: Sequence[FrameType], attribute: str) -> bool:
     """Is None assigned to an attribute of this name, other than where its owner is built?"""
     codes = (code for sight in sights(frames) for code in sight.codes if code.co_name != "__init__")
     return any(is_none(value) for code in codes for value in assigned_to(code, attribute))
+
+
+def is_assigned_in_sight(frames: Iterable[FrameType], names: Set[str]) -> bool:
+    """As an attribute, a global or a closure's variable, other than where its owner is built."""
+    codes = (code for sight in sights(frames) for code in sight.codes if code.co_name != "__init__")
+    return any(
+        step.op in ("STORE", "STORE_ATTR", "DELETE_ATTR") and step.value in outer
+        for code in codes
+        if (outer := names & {*code.co_names, *code.co_freevars})
+        for step in listing(code).steps
+    )

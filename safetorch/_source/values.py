@@ -112,6 +112,9 @@ def attribute(owner: Any, name: str) -> Any:
         return members(owner).get(name, missing)
     if type(found) is staticmethod:
         return found.__func__
+    getter = inspect.getattr_static(type(found), "__get__", None)
+    if type(getter) is FunctionType and not is_a(found, StandIn):  # on a class too, it runs
+        return missing
     if is_a(owner, type) or not hasattr(type(found), "__get__"):
         return found
     if type(found) in _FIELDS:

@@ -31,6 +31,7 @@ from safetorch._compat.layers import being_saved, chooses_fast_path, parameters_
 from safetorch._compat.lookup import is_operator
 from safetorch._compat.tracing import is_tracing, with_dropped_arguments
 from safetorch._core.finding import Finding
+from safetorch._core.modes import strict
 from safetorch._core.place import MACHINERY, Place, caller, outwards, owners
 from safetorch._core.tensors import (
     PLAIN,
@@ -114,7 +115,6 @@ class Link:
             self.parent.verify(None if part is None else self.source)
         if part is not None and outruns(self.source):
             self.refuse("the storage of the tensor it was taken from has been released")
-            return
         # Writes through .data or NumPy move no version counter, so the values are compared too.
         source, copy = self.source, self.copy
         if (
@@ -149,8 +149,10 @@ class Link:
 
 
 def _refuse(place: Place, why: str) -> None:
-    if outcome := settle("view-copy", needs_sharing(why), place):
-        outcome()
+    """Inside off() too: plain torch would have stopped at the view."""
+    with strict("view-copy"):
+        if outcome := settle("view-copy", needs_sharing(why), place):
+            outcome()
 
 
 def needs_sharing(why: str) -> Finding:

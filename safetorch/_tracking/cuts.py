@@ -19,7 +19,15 @@ from safetorch._core.switch import PATCH
 from safetorch._core.tensors import Geometry, tensors_in
 from safetorch._tracking import graph
 from safetorch._tracking.history import clock, is_for_weights
-from safetorch._tracking.marks import CUT, Mark, back_to_layer, cut_at_steps, has_met_a_step
+from safetorch._tracking.marks import (
+    CUT,
+    Mark,
+    back_to_layer,
+    crossed_at,
+    cut_at_steps,
+    has_met_a_step,
+    needed_at,
+)
 from safetorch._tracking.passes import MARK, Passes
 
 _KEY = "safetorch.detached"
@@ -135,7 +143,18 @@ def _note_needed(calls: list[_Call], inputs: Any) -> None:
         cut = node.metadata.get(_KEY)
         if cut and cut.kept_at >= 0 and _is_for(layer, inputs):
             cut_at_steps.note(layer, cut.place)
+            needed_at[cut.place] = layer
             clock.cut_at = max(clock.cut_at, cut.kept_at)
+
+
+def _crossed_beside(calls: list[_Call], inputs: Any) -> Place | None:
+    """The fix detaches every state of its line, also one that has a backward of its own."""
+    for place, needy in list(needed_at.items()):
+        if (other := crossed_at.get(place)) is not None:
+            layers = (layer for *_, layer in calls if layer is needy or layer is other)
+            if any(_is_for(layer, inputs) for layer in layers):
+                return place
+    return None
 
 
 def _cut_by_the_fix(calls: list[_Call], sequences: Iterable[Passes]) -> dict[Node, Place]:
@@ -168,6 +187,8 @@ def passed_by(outputs: Iterable[Any], inputs: Any) -> Place | None:
             (n, mark, layer) for n, mark in marks.items() if (layer := mark.layer()) is not None
         ]
         _note_needed(calls, inputs)
+        if place := _crossed_beside(calls, inputs):
+            return place
         sequences = {mark.passes for mark in marks.values()} if is_for_weights(inputs) else ()
         behind = dict(_cut_before(nodes, roots, nodes)) | _cut_by_the_fix(calls, sequences)
         if (first := next((node for node in nodes if node in behind), None)) is None:

@@ -271,7 +271,8 @@ def account_for(
     )
     unnamed, uses = unnamed - passing, uses - passing
     apart = known.keys() - map(id, seeing)
-    reader = _reader(frames, found, seeing, storage, reshapes, names_holder and is_saved)
+    repeats = sum(one is target for one in operands)  # the guard holds it for each of these too
+    reader = _reader(frames, found, seeing, storage, reshapes, names_holder and is_saved, repeats)
     is_adopted, has_neighbour = unnamed > 0 and maker_of(root) is None, bool(apart)
     return Account(
         reader, is_saved, unnamed, named, searched, has_neighbour, uses, is_adopted, unfound, shared
@@ -401,6 +402,7 @@ def _reader(
     storage: torch.UntypedStorage,
     reshapes: bool,
     names_holder: bool,
+    repeats: int,
 ) -> str:
     writer = _writer(frames)
     if any(one.f_code.co_name == "__torch_function__" for one in frames[: frames.index(writer)]):
@@ -428,7 +430,8 @@ def _reader(
         (sys.getrefcount(t) - (id(t) == kept), *slots[id(t)], use_count(t) > 1) for t in seeing
     )
     key = (
-        *((id(f.f_code), f.f_lasti) for f in chain),
+        *((id(f.f_code), f.f_lasti, f.f_trace is None) for f in chain),  # a debugger's snapshot
+        repeats,
         type(container),
         names_holder,
         is_immutable(container) and sys.getrefcount(container),

@@ -34,7 +34,10 @@ ACROSS = (-1,)  # gradients flow across an update of the weights
 LONGEST_WALK = 256
 # The layers for which a backward has needed a detach from a kept graph, and where that was made.
 cut_at_steps = ByOwner()
-# And those with a sequence that has gone on after a backward, or while they were frozen.
+# The same by line; and a layer for each line at which a live state has gone on across a step.
+needed_at: weakref.WeakValueDictionary[Place, Any] = weakref.WeakValueDictionary()
+crossed_at: weakref.WeakValueDictionary[Place, Any] = weakref.WeakValueDictionary()
+# The layers with a sequence that has gone on after a backward, or while they were frozen.
 may_span_steps: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -183,7 +186,7 @@ def check(stale: Rule, args: Args, kwargs: Kwargs) -> Followup | None:
             if live is not None and live.weights != weight_versions(layer):
                 weights = ACROSS
             if live is not None and (weights is ACROSS or live.tick < clock.stepped_at):
-                crossed_a_step[id(layer)] = layer
+                _note_crossing(layer)
         else:
             is_unrolled = True
         if live is not None and live not in mark.after:
@@ -205,6 +208,10 @@ def is_frozen(layer: Any) -> bool:
     return not any(one is not None and one.requires_grad for one in own_parameters(layer).values())
 
 
+def _note_crossing(layer: Any) -> None:
+    crossed_a_step[id(layer)] = crossed_at[user_place(sys._getframe())] = layer
+
+
 def _follow(node: autograd.Node, layer: Any) -> tuple[bool, Mark | None]:
     """Whether a state is spent, and the live call that it continues."""
     origins, learns, live = trace(node, layer)
@@ -214,7 +221,7 @@ def _follow(node: autograd.Node, layer: Any) -> tuple[bool, Mark | None]:
         own = next((mark for mark in marks if mark is not None and mark.layer() is layer), None)
         is_lost = own is None and len(behind) == LONGEST_WALK
         if is_lost or (own is not None and own.weights != weight_versions(layer)):
-            crossed_a_step[id(layer)] = layer
+            _note_crossing(layer)
         if own is not None and live is None and not origins and own.has_had_a_backward():
             live = own
     return was_cut(node, layer) if autograd.in_recomputation() else bool(origins), live

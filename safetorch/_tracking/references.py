@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import partial
 from inspect import CO_OPTIMIZED
-from itertools import chain
+from itertools import chain, takewhile
 from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -23,11 +23,12 @@ from safetorch._compat.disguise import StandIn
 from safetorch._compat.layers import CALL_ENTRY
 from safetorch._compat.memory import KEEPS_OBJECTS, base_of, use_count
 from safetorch._core.operand import Unknown
-from safetorch._core.place import MACHINERY, PACKAGE, outwards, owners
+from safetorch._core.place import MACHINERY, PACKAGE, caller, outwards, owners
 from safetorch._core.tensors import PLAIN, Geometry, items_of
 from safetorch._engine.call import guards_by_code
 from safetorch._source.expressions import Act, Expression, act_at, may_be_variable, program
 from safetorch._source.liveness import is_argument, is_assigned_inside, kept_for_assignment
+from safetorch._source.sight import is_assigned_in_sight
 from safetorch._source.values import Method, Scope, is_a
 
 Counts = Counter[int]  # by id
@@ -148,7 +149,7 @@ class _Call(NamedTuple):
         if act.callee is None:
             return self._of_operator(objects) if is_guard else Counts(), Counts()
         callee, nodes = self.scope[act.callee], [*act.operands, *act.keywords.values()]
-        if not self._enters(callee):
+        if not self._enters(callee) or (type(callee) is partial and self._is_late(act.callee)):
             return Counts(), Counts()
         is_entry = is_guard or self.inner.f_code.co_name in ("__call__", CALL_ENTRY)
         if type(callee) is Unknown:  # it may be a bound method, for which less is held
@@ -170,6 +171,13 @@ class _Call(NamedTuple):
         if keywords or (type(callee) is partial and callee.keywords):
             held += passed  # unpacked again, by _PyStack_UnpackDict
         return held, Counts()
+
+    def _is_late(self, node: Expression) -> bool:
+        """An expression is worked out now. Could the call itself have given it this value?"""
+        parts = list(ast.walk(node))
+        names = {part.attr for part in parts if type(part) is ast.Attribute} | node.names
+        inside = takewhile(lambda frame: frame is not self.scope.frame, outwards(caller()))
+        return ast.Subscript in map(type, parts) or is_assigned_in_sight(inside, names)
 
     def _entered(self) -> Any:
         """The object whose __call__ `inner` runs, if it runs one."""
@@ -204,7 +212,8 @@ class _Call(NamedTuple):
         bare = (n.value if type(n) is ast.Starred else n for n in self.act.operands)
         pairs = zip(self.act.operands, bare, strict=True)
         nodes = (n for n, one in pairs if type(one) is ast.Name and self._is_steady(n, one.id))
-        adds_own = type(callee) is partial and callee.args
+        may_be_partial = type(callee) is Unknown and self.act.is_starred
+        adds_own = may_be_partial or (type(callee) is partial and callee.args)
         received = Counts() if adds_own else self._received()
         return (received | _ids(self.scope.spread(nodes) or ())) + self._keywords()
 
@@ -237,7 +246,12 @@ class _Call(NamedTuple):
         if type(first) is not ast.Starred or more:
             return passed
         spread = self.scope[first.value]
-        return keywords + _ids([spread]) if type(spread) in (tuple, Unknown) else passed
+        if type(spread) in (tuple, Unknown):
+            return keywords + _ids([spread])
+        # It may have been a tuple then, which others hold too.
+        return (
+            keywords if type(first.value) is not ast.List and self._is_late(first.value) else passed
+        )
 
     def _of_operator(self, objects: list[Any]) -> Counts:
         """Its operands stay on the stack, and the guard is bound to the first."""

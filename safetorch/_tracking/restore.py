@@ -185,6 +185,9 @@ class Restoration:
             given = [gradient for gradient in gradients if gradient is not None]
             if raw_version(tensor) != timeline.now or not given or share_storage(given[0], tensor):
                 return False
+            # The rest comes from the present memory, which a hook may have changed through .data.
+            if not (timeline.writes[at].covers_storage or timeline.journal.is_complete(storage)):
+                return False
             old, own = timeline.storage_before(at), storage.clone()
             self._take_backs.append(lambda: storage.copy_(own))
             storage.copy_(old)

@@ -216,3 +216,10 @@ def test_a_refusal_that_numpy_drops_is_printed(capsys):
     whole.mul_(2)
     np.array_equal(flat, [2] * 6)
     assert "no longer agree" in capsys.readouterr().err
+
+
+def test_a_write_to_the_copy_raises_inside_off_too():
+    whole = torch.ones(2, 3)
+    flat = whole.t().view(-1)
+    with safetorch.off(), pytest.raises(safetorch.SafeTorchError, match="wrote to the copy"):
+        flat.zero_()

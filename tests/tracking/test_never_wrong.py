@@ -51,5 +51,5 @@ def test_equals_its_fix_or_raises(source):
         assert seeded(run, source, r"\2") == expected and not found()
         try:
             assert seeded(run, source, r"\1") == as_written
-        except (RuntimeError, IndexError, TypeError) as error:
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
             assert "safetorch [" in text_of(error)

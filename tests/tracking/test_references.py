@@ -100,6 +100,7 @@ step = partial(lambda by, values: shift(values, by), values=y); del y; y = step(
 step = partial(shift, y); del y; y = step(by=2)
 step = lambda by, values=y: shift(values, by); del y; y = step(*[2])
 kept = [y, y]; y = (lambda t, **rest: shift(t, **{}))(y, other=y)
+todo = {0: partial(wrapped, y)}; del y; y = todo.get(0)(*[2][:])
 kept = np.empty(1, object); kept[0] = y; y = shift(y)
 future = torch.futures.Future(); future.set_result(y); y = shift(y)
 capsule = torch.utils.dlpack.to_dlpack(y); y = shift(y)
