@@ -116,18 +116,17 @@ def runs_own_code(layer: nn.Module) -> bool:
     """Might torch's forward reach a method or a property that is not torch's?"""
     kinds = type(layer).__mro__
     theirs = {name for kind in kinds if is_from_torch(kind) for name in vars(kind)}
-    own = (vars(one) for one in (layer, *kinds[:-1]) if one is layer or not is_from_torch(one))
-    for name, member in (pair for members in own for pair in members.items()):
-        if is_torchs_code(member) or re.fullmatch(_NOT_IN_FORWARD, name):
-            continue
-        if type(member) is FunctionType or type(member) is MethodType:
-            if name in theirs or name.startswith("__getattr"):
-                return True
-        elif hasattr(type(member), "__set__") or (
-            hasattr(type(member), "__get__") and re.search("weight|bias", name)
-        ):
-            return True
-    return False
+    own = [vars(layer), *(vars(kind) for kind in kinds[:-1] if not is_from_torch(kind))]
+
+    def may_run(name: str, member: Any) -> bool:
+        kind = type(member)
+        if kind in (FunctionType, MethodType):
+            return (name in theirs or name.startswith("__getattr")) and not is_torchs_code(member)
+        # An attribute that torch assigns, such as `stride`, gives way only to one with a setter.
+        return hasattr(kind, "__get__" if re.search("weight|bias", name) else "__set__")
+
+    pairs = (pair for members in own for pair in members.items())
+    return any(may_run(*pair) and not re.fullmatch(_NOT_IN_FORWARD, pair[0]) for pair in pairs)
 
 
 def has_replaced_projections() -> bool:
