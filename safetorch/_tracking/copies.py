@@ -272,7 +272,11 @@ def _keep_in_step(proxy: Any) -> None:
         is_late = next_sequence_number() > sequence_number(node) + 1
         # A Function that has saved its output gets it back as another proxy.
         link.is_forked |= is_late or has_saved(node)
-        _follow_node(proxy)
+        if proxy.outline or proxy.behind.grad_fn.next_functions[0][0] is not node:
+            _follow_node(proxy)
+        # A running Function knows its input by the tensor, and would give a new one its own node.
+        if memory.use_count(proxy) > 1 and in_custom_forward():
+            return
     elif proxy.requires_grad and not proxy.outline[1]:
         has_gradient = node is None and proxy.grad is not None  # of a non-leaf, torch would warn
         if in_custom_forward() or memory.use_count(proxy) > 1 or has_gradient:

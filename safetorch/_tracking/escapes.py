@@ -21,6 +21,7 @@ _HANDS_OUT_MEMORY = {
     "const_data_ptr",
     "set_",
     "share_memory_",
+    "quantize_per_channel",  # which keeps its scales
 }
 
 

@@ -7,12 +7,12 @@ older node runs.
 
 import gc
 import weakref
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from safetorch._compat import memory
 from safetorch._compat.autograd import (
@@ -40,12 +40,22 @@ from safetorch._core.tensors import live_tensors
 from safetorch._tracking import graph, hidden
 from safetorch._tracking.holders import FROZEN_AT_START
 from safetorch._tracking.journal import journal_for, journal_of
-from safetorch._tracking.sweep import young_tensors
+from safetorch._tracking.sweep import collections_so_far, young_tensors
 
 # In older torch, a view that only a graph holds looks like one that only Python holds.
 _FINDS_VIEWS = memory.COUNTS_HOLDERS and memory.KEEPS_OBJECTS
 Counts = dict[int, int]  # for the address of a weight's storage, how many other tensors share it
-_views: dict[tuple[Any, ...], dict[int, list[weakref.ref[Tensor]]]] = {}  # as found, by counts
+
+
+class _Search(NamedTuple):
+    """What the whole heap has shown of the storages of some weights."""
+
+    collections: int  # no tensor has grown old while this count stands
+    weights: Counter[int]
+    aliases: list[weakref.ref[Tensor]]
+
+
+_searches: dict[tuple[Any, ...], _Search] = {}  # by counts
 
 
 class _Unmoved(NamedTuple):
@@ -105,27 +115,37 @@ def _viewed(weights: list[Tensor]) -> dict[int, bool]:
 
 
 def _views_of(counts: Counts, weights: list[Tensor]) -> dict[int, list[Tensor]]:
-    if len(_views) > 256:
-        _views.clear()
-    last = _views.get(key := (*counts.items(),))
-    remembered = (view() for views in (last or {}).values() for view in views)
-    found = _views_among([*young_tensors(), *remembered], counts, weights)
-    # The whole heap is searched only for new counts, or for views that have been there before.
-    if last is None or not last.keys() <= found.keys():
-        found = _views_among(live_tensors(), counts, weights)
-    _views[key] = (last or {}) | {at: list(map(weakref.ref, views)) for at, views in found.items()}
-    return found
+    """For each storage that has some. The whole heap is searched only if one may have grown old."""
+    if len(_searches) > 256:
+        _searches.clear()
+    last, collections = _searches.get(key := (*counts.items(),)), collections_so_far()
+    remembered = (alias() for alias in (last.aliases if last else ()))
+    found, _ = _aliases_among([*young_tensors(), *remembered], counts, weights)
+    # Equal counts may be other tensors', as when a view has taken the place of a detach().
+    is_whole = last and all(len(found[at]) + last.weights[at] > n for at, n in counts.items())
+    if last is None or not (is_whole or last.collections == collections):
+        found, learned = _aliases_among(live_tensors(), counts, weights)
+        last = _Search(collections, learned, [])
+    aliases = [weakref.ref(one) for some in found.values() for one in some]
+    _searches[key] = last._replace(aliases=aliases)
+    views = {at: [one for one in some if base_of(one) is not None] for at, some in found.items()}
+    return {at: some for at, some in views.items() if some}
 
 
-def _views_among(
+def _aliases_among(
     tensors: list[Any], counts: Counts, weights: list[Tensor]
-) -> dict[int, list[Tensor]]:
-    """For each storage that has some. A weight may itself be a view."""
-    views, own = defaultdict(list), set(map(id, weights))
-    for one in {id(one): one for one in tensors if one is not None and id(one) not in own}.values():
-        if base_of(one) is not None:
-            views[storage_address(one)].append(one)
-    return {at: views[at] for at in counts if views[at]}
+) -> tuple[dict[int, list[Tensor]], Counter[int]]:
+    """By storage. Weights are only counted, since a weak reference would break swap_tensors."""
+    aliases: dict[int, list[Tensor]] = {at: [] for at in counts}
+    learned, own = Counter[int](), set(map(id, weights))
+    for one in {id(one): one for one in tensors if one is not None}.values():
+        if (at := storage_address(one)) not in counts:
+            continue
+        if id(one) in own or (isinstance(one, nn.Parameter) and base_of(one) is None):
+            learned[at] += 1
+        else:
+            aliases[at].append(one)
+    return aliases, learned
 
 
 def _note_unmoved(weight: Tensor) -> None:

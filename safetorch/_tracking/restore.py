@@ -34,7 +34,7 @@ from safetorch._core.modes import mode_for
 from safetorch._core.place import caller
 from safetorch._core.row import FAILED, Args, Followup, Kwargs
 from safetorch._core.switch import PATCH
-from safetorch._core.tensors import PLAIN, lies_in, share_storage
+from safetorch._core.tensors import PLAIN, lies_in
 from safetorch._engine.outcome import settle
 from safetorch._source.handlers import is_handled
 from safetorch._tracking import functions, fused, graph, history, passes
@@ -52,7 +52,7 @@ from safetorch._tracking.write_advice import changed_by_its_fix, finding_for
 Lender = Callable[[Any], bool]  # given a node's gradients, it tells whether it has lent
 NAME = "overwritten"
 REPAIR = Repair("gave backward the values from before the write", edit="unshare", retries=False)
-SEEN_WHILE_LENT = "a hook or a custom Function may or may not read it, or under another name"
+SEEN_WHILE_LENT = "a hook, a custom Function or a view's own gradient could tell it from its fix"
 SECOND_ORDER = "not repaired: with create_graph=True, the second derivatives would be wrong"
 
 
@@ -100,7 +100,7 @@ class Restoration:
         old = values = timeline.values(item, at)
         finding = finding_for(item, write, REPAIR._replace(finish=write.line.note_repair))
         if item.slot is None:
-            if may_lend := self._may_lend(item):
+            if may_lend := self._may_lend(item, timeline):
                 self._during(item, self._lender_of_memory(item, timeline, at), finding, write.line)
             return may_lend
         later: list[Node] = []
@@ -113,7 +113,7 @@ class Restoration:
         try:
             item.slot.register_hooks(*_hooks(values, finding, item, write.line, read))
         except RuntimeError:
-            if not self._may_lend(item):
+            if not self._may_lend(item, timeline):
                 return False
             read(None)
             self._during(item, self._lender_of_values(item, values), finding, write.line)
@@ -144,9 +144,11 @@ class Restoration:
 
         return read
 
-    def _may_lend(self, item: Outdated) -> bool:
+    def _may_lend(self, item: Outdated, timeline: Timeline) -> bool:
         """While a tensor is lent, none of the user's code may run that could reach it otherwise."""
         node = item.node
+        if timeline.would_rebuild(item):
+            return False
         if node not in self._lenders:
             may_tell = is_custom(node) and (vars(item.tensor) or not reads_just_its_own(node))
             if may_tell or has_node_hooks(node):
@@ -183,7 +185,7 @@ class Restoration:
 
         def lend(gradients: Any) -> bool:
             given = [gradient for gradient in gradients if gradient is not None]
-            if raw_version(tensor) != timeline.now or not given or share_storage(given[0], tensor):
+            if raw_version(tensor) != timeline.now or not given or lies_in(given[0], storage):
                 return False
             # The rest comes from the present memory, which a hook may have changed through .data.
             if not (timeline.writes[at].covers_storage or timeline.journal.is_complete(storage)):

@@ -56,6 +56,11 @@ def _is_made_lately(root: Tensor, collections: int) -> bool:
     return node is not None and _youth.since <= sequence_number(node) < next_sequence_number()
 
 
+def collections_so_far() -> int:
+    """Those that move young objects among the old."""
+    return sum(one["collections"] for one in gc.get_stats()[1:])
+
+
 def young_tensors() -> list[Any]:
     """Listed, picked and let go in one call of C code, during which no other thread runs.
 
@@ -101,7 +106,7 @@ class Sweep:
         """
         storage = root.untyped_storage()
         tensors = young_tensors()
-        collections = sum(one["collections"] for one in gc.get_stats()[1:])
+        collections = collections_so_far()
         is_young = {*known} <= {*map(id, tensors)} and (
             is_held or _is_made_lately(root, collections)
         )

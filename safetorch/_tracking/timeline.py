@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections import defaultdict
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
+from weakref import getweakrefcount
 
 from torch import Tensor
 
@@ -52,6 +54,7 @@ class Outdated(NamedTuple):
     root: int  # the address of the tensor that it is a view of, or its own
     address: int
     may_be_updated: bool = False  # by an operation that saved it, as batch norm's statistics are
+    is_a_kept_view: bool = False  # one that requires grad, and that Python holds too
 
     @property
     def saver(self) -> str:
@@ -79,6 +82,8 @@ def outdated_in(node: Node, among: Callable[[Tensor], object] = lambda _: True) 
         size, now, then = versions
         alike = [(s, t) for s, t in group if memory.raw_version(t) == now and list(t.shape) == size]
         if len(alike) > 1:
+            views = [t for _, t in group if _is_rebuilt_when_read(t)]
+            alike = [(s, t) for s, t in alike if not any(memory.share_counter(t, v) for v in views)]
             alike = [(s, t) for s, t in alike if _is_named_first(node, name, t, then)]
         if alike:
             slot, tensor = alike[0]
@@ -86,6 +91,21 @@ def outdated_in(node: Node, among: Callable[[Tensor], object] = lambda _: True) 
             updates = _may_update(node, name)
             found.append(Outdated(node, name, slot, tensor, then, error, *addresses, updates))
     return found
+
+
+def _is_rebuilt_when_read(tensor: Tensor) -> bool:
+    """Unpacked at another version, a view gets a new node, which its earlier uses do not reach."""
+    return memory.base_of(tensor) is not None and tensor.requires_grad
+
+
+def _kept_views(items: list[Outdated]) -> set[int]:
+    """The ids of those that Python holds elsewhere than in these items."""
+    views: list[Any] = [item.tensor for item in items if _is_rebuilt_when_read(item.tensor)]
+    listed = Counter(map(id, views))  # each is so often in that list, and in an item
+    views.append(object())
+    *counts, ours = map(sys.getrefcount, views)
+    pairs = zip(map(id, views), counts, strict=False)
+    return {key for key, n in pairs if n - ours + 1 > 2 * listed[key] + memory.KEEPS_OBJECTS}
 
 
 def _may_update(node: Node, name: str) -> bool:
@@ -110,8 +130,18 @@ class _Operands:
     def _every(self) -> dict[int, Tensor]:
         return {memory.address(one): one for one in live_tensors()}
 
+    def _find(self, item: Outdated) -> Any:
+        return (self._young if item.address in self._young else self._every).get(item.address)
+
+    def is_a_kept_view(self, item: Outdated) -> bool:
+        found: list[Any] = [self._find(item), object()]  # which shows what is counted here
+        theirs, ours = map(sys.getrefcount, found)
+        listed = sum(item.address in tensors for tensors in vars(self).values())
+        is_kept = theirs > ours + listed + memory.KEEPS_OBJECTS or getweakrefcount(found[0]) > 0
+        return is_kept and _is_rebuilt_when_read(found[0])
+
     def is_as_noted(self, item: Outdated) -> bool:
-        own: Any = (self._young if item.address in self._young else self._every).get(item.address)
+        own = self._find(item)
         storage, layout = item.tensor.untyped_storage(), Geometry.of(item.tensor)
         return lies_in(own, storage) and Geometry.of(own) == layout
 
@@ -200,6 +230,12 @@ class Timeline:
             return None
         # A write through detach() was probably meant for a copy, so it is not made to work.
         return at if self._only_for[at] <= {item.root} else None
+
+    def would_rebuild(self, item: Outdated) -> bool:
+        """Would lending it give a view a new node, where the program may yet ask about that?"""
+        if item.slot is not None:
+            return item.is_a_kept_view
+        return bool(item.address) and self._operands.is_a_kept_view(item)
 
     def _geometry(self, item: Outdated, at: int) -> Geometry:
         """The tensor's, before the first of the writes that have reshaped it."""
@@ -424,14 +460,16 @@ def restorable_in(
     nodes, timelines = list(filter(_may_hold_written, graph.walk(roots))), None
     while nodes:
         items = [item for node in nodes for item in outdated_in(node, _has_old_values)]
-        found = []
+        found, kept = [], _kept_views(items)
         if timelines is None:
             timelines = Timelines(nodes, items)
             timelines.object_to_unchecked_writes(too_late)
         updated = {journal_of(item.tensor) for item in items if item.may_be_updated}
         for item in items:
             if (journal := journal_of(item.tensor)) is not None and journal in restorable:
-                item = item._replace(may_be_updated=journal in updated)
+                item = item._replace(
+                    may_be_updated=journal in updated, is_a_kept_view=id(item.tensor) in kept
+                )
                 found.append((item, timelines.of(journal, item.tensor)))
         for timeline in {timeline for _, timeline in found}:
             for write in timeline.writes:

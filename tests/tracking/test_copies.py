@@ -47,6 +47,9 @@ WRITES = {
     "set_ as an operator": lambda flat: torch.ops.aten.set_.source_Tensor(
         torch.ones(1), flat
     ).zero_(),
+    "scales": lambda flat: torch.quantize_per_channel(
+        torch.ones(6), flat, torch.zeros(6), 0, torch.quint8
+    ),
     "another process": lambda flat: pickle.loads(ForkingPickler.dumps(flat)).zero_(),
     "an extension's operator": lambda flat: torch.ops.safetorch_tests.fill(flat),
 }

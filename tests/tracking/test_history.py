@@ -1,6 +1,7 @@
 """torch's optimizers get the unguarded in-place methods and watched fused kernels, unnoticed."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -223,5 +224,22 @@ def test_fused_step_inside_a_function_that_then_saves_the_weight():
     def program():
         goal = torch.randn(3, requires_grad=True)
         return torch.autograd.grad(Solve.apply(goal).sum(), goal)
+
+    assert_same_under_patch(program)
+
+
+@pytest.mark.skipif(not KEEPS_OBJECTS, reason="this torch cannot tell who holds a view")
+@pytest.mark.parametrize("holder", [torch.Tensor.detach, lambda w: nn.functional.linear(w + 1, w)])
+def test_fused_step_finds_an_old_view_that_has_taken_another_holders_place(holder):
+    def program():
+        weight = nn.Parameter(torch.randn(3, 3))
+        weight.grad, optimizer = torch.ones(3, 3), torch.optim.SGD([weight], fused=True)
+        held = holder(weight)
+        optimizer.step()
+        held = weight.t()
+        gc.collect()
+        earlier = (held * 3).sum()
+        optimizer.step()
+        return torch.autograd.grad(earlier + held.sum(), held)
 
     assert_same_under_patch(program)

@@ -221,7 +221,7 @@ def test_custom_function_on_a_state_that_starts_outside_the_graph(step):
     if step == Scale.apply:
         assert_repaired(program, "overwritten")
     else:  # Product reads what it saved on a condition, so a warning could be a false one
-        with safetorch.patch(), pytest.raises(RuntimeError, match="may or may not read"):
+        with safetorch.patch(), pytest.raises(RuntimeError, match="could tell it from its fix"):
             program(False)
 
 
@@ -516,3 +516,18 @@ def test_old_values_are_for_a_backward_alone(patched):
     with torch.no_grad(), pytest.raises(RuntimeError, match="modified by an inplace"):
         saver.grad_fn._saved_self  # noqa: B018
     assert not found()
+
+
+@needs_restore
+def test_view_that_a_write_has_saved_is_lent_once_the_program_has_dropped_it():
+    def program(fixed):
+        layer, x = nn.Linear(3, 3), torch.randn(2, 2, 3)
+        gate, y = layer(x), layer(x)
+        y *= gate.clone() if fixed else gate
+        gate += 1
+        loss = (gate + y).sum()
+        del gate
+        loss.backward()
+        return layer.weight.grad
+
+    assert_repaired(program, "overwritten")
