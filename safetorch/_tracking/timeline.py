@@ -467,9 +467,9 @@ def restorable_in(
         updated = {journal_of(item.tensor) for item in items if item.may_be_updated}
         for item in items:
             if (journal := journal_of(item.tensor)) is not None and journal in restorable:
-                item = item._replace(
-                    may_be_updated=journal in updated, is_a_kept_view=id(item.tensor) in kept
-                )
+                is_updated, is_kept = journal in updated, id(item.tensor) in kept
+                if is_updated or is_kept:  # a long loop should not hold each item twice
+                    item = item._replace(may_be_updated=is_updated, is_a_kept_view=is_kept)
                 found.append((item, timelines.of(journal, item.tensor)))
         for timeline in {timeline for _, timeline in found}:
             for write in timeline.writes:
