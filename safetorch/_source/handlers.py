@@ -121,8 +121,8 @@ def guarded_by(code: CodeType, offset: int) -> tuple[list[Expression], list[Expr
             op = steps.steps[at].op
             if op in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH") and steps.covers[at].target == cleanup:
                 clauses.append(stacks[at][-1])
-                jump = next(one for one in steps.steps[at:] if one.target is not None)
                 if op == "CHECK_EXC_MATCH":  # there is no bare `except*`
+                    jump = next(one for one in steps.steps[at:] if one.target is not None)
                     tried.add(steps.first_at(jump.target or 0))
             elif op == "POP_TOP" and at in tried:  # a bare `except:`
                 clauses.append(_EVERYTHING)

@@ -75,15 +75,19 @@ def is_none(node: Expression) -> bool:
     return getattr(node, "value", node) is None
 
 
+def _after_building(frames: Iterable[FrameType]) -> Iterator[CodeType]:
+    return (code for sight in sights(frames) for code in sight.codes if code.co_name != "__init__")
+
+
 def is_reset_in_sight(frames: Sequence[FrameType], attribute: str) -> bool:
     """Is None assigned to an attribute of this name, other than where its owner is built?"""
-    codes = (code for sight in sights(frames) for code in sight.codes if code.co_name != "__init__")
+    codes = _after_building(frames)
     return any(is_none(value) for code in codes for value in assigned_to(code, attribute))
 
 
 def is_assigned_in_sight(frames: Iterable[FrameType], names: Set[str]) -> bool:
     """As an attribute, a global or a closure's variable, other than where its owner is built."""
-    codes = (code for sight in sights(frames) for code in sight.codes if code.co_name != "__init__")
+    codes = _after_building(frames)
     return any(
         step.op in ("STORE", "STORE_ATTR", "DELETE_ATTR") and step.value in outer
         for code in codes

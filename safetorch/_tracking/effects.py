@@ -11,6 +11,7 @@ from safetorch._compat.autograd import in_custom_forward, inputs_of_custom_forwa
 from safetorch._core.row import Args, Kwargs
 from safetorch._core.tensors import Geometry, share_storage, tensors_in
 from safetorch._source.inference import is_basic_index
+from safetorch._tracking.escapes import overrides
 from safetorch._tracking.journal import PROMOTES, READS_ITSELF, REFLECTS, UNSUPPORTED
 
 _READS_AS_IT_WRITES = ("addmm_", "addbmm_", "baddbmm_", "addmv_", "addr_", "masked_scatter_")
@@ -46,8 +47,7 @@ def meaning_out_of_place(name: str, target: Tensor, operands: Any) -> str:
     others = list(tensors_in(operands))
     if any(other.layout is not torch.strided for other in others):
         return UNSUPPORTED
-    kinds = (kind for one in others for kind in type(one).__mro__ if not issubclass(Tensor, kind))
-    if name.startswith("__i") and any("__r" + name[3:] in vars(kind) for kind in kinds):
+    if name.startswith("__i") and any(overrides(type(one), "__r" + name[3:]) for one in others):
         return REFLECTS
     if name in _READS_AS_IT_WRITES and any(one is target for one in others):
         return READS_ITSELF

@@ -154,7 +154,7 @@ def _written(scope: Scope, storage: torch.UntypedStorage, may_chain: bool) -> Ex
 
 def is_written_through_a_copy(frame: FrameType, target: Tensor) -> bool:
     """As in `x.flatten()[0] = 0`, in a run where flatten() copies."""
-    writer = next(_users(list(outwards(frame))), frame)
+    writer = _writer(list(outwards(frame)))
     nodes = written_through(writer.f_code, writer.f_lasti, True)
     has_call = any(type(node) is ast.Call for node in nodes)
     return has_call and _written(Scope(writer), target.untyped_storage(), True) is None

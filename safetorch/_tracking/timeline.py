@@ -342,9 +342,11 @@ def holders_in(nodes: Iterable[Node], outdated: Iterable[Outdated]) -> dict[Jour
     for item in outdated:
         # The first of a list that is outdated hides the rest, which are looked at in their turn.
         checked.add((item.node, item.name))
+        if item.slot is not None:
+            continue
         journal = journal_of(item.tensor)
         last = journal.undoable[-1].tick if journal and journal.undoable else 0
-        if item.slot is None and not hidden.may_have_been_freed(item.node, last):
+        if not hidden.may_have_been_freed(item.node, last):
             addresses = (item.address, item.root) if item.address else (id(item),) * 2
             found[journal].append(
                 Holder(sequence_number(item.node), addresses, True, not item.address)
